@@ -235,7 +235,6 @@ def test_auto_runs_the_kernel_on_k_and_v_in_place(causal, padded):
         ("fused", {"dropout_p": 0.1}, "dropout"),
         ("fused", {"softcap": 5.0}, "softcap"),
         ("fused", {"attn_mask": torch.zeros(7, 7, requires_grad=True)}, "attn_mask"),
-        ("fused", {"value": torch.zeros(2, 4, 7, 3).double()}, "width"),
         ("zero_key", {"softcap": 5.0}, "softcap"),
     ],
 )

@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from . import _moved
 from ._attention import apply_sink, quiet_attention, quiet_varlen_attention
 from ._backends.onnx import export_for_onnxruntime
 from ._cache import KVCache
@@ -30,6 +31,7 @@ __all__ = [
     "softmax1",
     "verify",
 ]
+_moved.keep_old_paths(__name__)
 
 if TYPE_CHECKING:
     from . import diagnostics as diagnostics

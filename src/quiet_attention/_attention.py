@@ -16,9 +16,9 @@ from ._core.checks import (
     Sink,
     Window,
     accumulation_dtype,
+    check_attention_sink,
     check_device,
     check_floating,
-    check_head_sink,
 )
 from ._core.distributed import is_dtensor, map_shards
 from ._core.events import Event
@@ -58,7 +58,8 @@ def quiet_attention(
         is_causal: Hide the keys after each query's position.
         scale: Multiplies the logits, but not the sink. The default is `1 / sqrt(E)`.
         enable_gqa: Let G divide H, each KV head serving a group of query heads.
-        sink: The extra logit: a float, a scalar tensor or (H,). 0 is softmax1; -inf is ordinary softmax.
+        sink: The extra logit: a float, or a tensor that is a scalar, (H,) or (..., H, L). 0 is softmax1,
+            and -inf is ordinary softmax.
         window: `(left, right)` keys around each query's position, inclusive; None is unbounded.
         query_offset: Query `i` stands at key position `i + query_offset`. Decoding passes `S - L`.
         softcap: Replace each scaled logit `x` by `softcap * tanh(x / softcap)` before the mask.
@@ -179,7 +180,7 @@ def quiet_varlen_attention(
             raise ValueError(f"{name} must have shape (tokens, heads, width), got {tuple(tensor.shape)}")
         if is_dtensor(tensor):
             raise TypeError(f"{name} must be a plain tensor, got a DTensor; pass its to_local()")
-    packing = make_packing(cu_seq_q, cu_seq_k, max_q, max_k, query, key)
+    packing = make_packing(cu_seq_q, cu_seq_k, max_q, max_k, query.shape[0], key.shape[0], query.device)
     options = Options(0.0, is_causal, scale, enable_gqa, window, None, backend)
     sink_keys = None if sink_key is None and sink_value is None else SinkKeys(sink_key, sink_value)  # type: ignore[arg-type]
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
@@ -195,7 +196,7 @@ def apply_sink(output: Tensor, lse: Tensor, sink: Sink = 0.0) -> Tensor:
         output: (..., H, L, Ev), from ordinary softmax over all the keys. Merge split results first.
         lse: (..., H, L), each row's log-sum-exp in natural logarithms. Either infinity marks a row
             with no key, which gets zeros.
-        sink: A float, a scalar tensor or (H,).
+        sink: A float, or a tensor that is a scalar, (H,) or (..., H, L).
 
     Raises:
         ValueError: If `output` needs a gradient and `lse` carries none, as from most fused kernels.
@@ -224,9 +225,9 @@ def apply_sink(output: Tensor, lse: Tensor, sink: Sink = 0.0) -> Tensor:
             "use quiet_attention or a kernel whose lse is differentiable, or run under torch.no_grad()"
         )
     dtype = torch.promote_types(output.dtype, lse.dtype)
-    sink = check_head_sink(sink, lse.shape[-2] if lse.ndim > 1 else 1, output.device, dtype)
-    if isinstance(sink, Tensor):
-        sink = sink.reshape((-1, 1) if lse.ndim > 1 else ())
+    sink = check_attention_sink(sink, lse.shape, output.device, dtype)
+    if isinstance(sink, Tensor) and sink.ndim > 0:
+        sink = sink.flatten() if lse.ndim == 1 else sink[:, None] if sink.ndim == 1 else sink
     if events.wanted():
         return events.publish(
             lambda: Event("apply_sink", sink, _rescale(output, lse.to(dtype), sink), None, output)

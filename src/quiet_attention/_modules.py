@@ -268,7 +268,8 @@ class QuietAttention(nn.MultiheadAttention):
             sink_keys = SinkKeys(bias_k, bias_v)
         if need_weights:
             call, _ = prepare(q, k, v, mask, sink, options, query_offset, sink_keys)
-            output, weights = attend_with_weights(call, self.backend, self.add_zero_attn)
+            output, weights = attend_with_weights(call, self.backend)
+            weights = (weights if self.add_zero_attn else weights[..., :-1]).to(output.dtype).contiguous()
             weights = weights.mean(1) if average_attn_weights else weights
             weights = F.pad(weights, (evicted, 0)) if evicted else weights
             weights = weights if batched else weights.squeeze(0)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from quiet_attention import convert, hf, revert, sink_parameters, verify
-from quiet_attention.hf import _interface
+from quiet_attention.hf import _converted
 from tests.support import oracle
 from tests.support.hf_models import SIZES, build, inputs, logits, with_extra_logit
 from tests.support.modules import state_of
@@ -152,7 +152,7 @@ class Model(transformers.LlamaForCausalLM):
 
 
 @pytest.mark.parametrize(
-    ("name", "masks"), [("sdpa", _interface.ADDITIVE_MASKS), ("other", _interface.BOOL_MASKS)]
+    ("name", "masks"), [("sdpa", _converted.ADDITIVE_MASKS), ("other", _converted.BOOL_MASKS)]
 )
 def test_a_model_with_no_source_file_is_read_all_the_same(name, masks, monkeypatch):
     monkeypatch.setitem(sys.modules, "notebook", notebook := types.ModuleType("notebook"))

@@ -11,7 +11,8 @@ import transformers as T
 from transformers import masking_utils
 
 from quiet_attention import convert, hf
-from quiet_attention.hf import _interface, _masks
+from quiet_attention._core import compat
+from quiet_attention.hf import _converted, _interface, _masks
 from tests.support.hf_models import CACHE, build, inputs, logits, with_extra_logit
 from tests.support.oracle import CPU_KERNEL, Operations, assert_near
 
@@ -51,7 +52,8 @@ def test_a_forward_pass_waits_for_the_device_once_at_most(name):
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("prepare", [convert, lambda model: hf.absorb(model, [1], window=6)])
-def test_a_decode_step_never_waits_and_keeps_the_caches_shape(name, static, prepare):
+def test_a_decode_step_never_waits_and_keeps_the_caches_shape(name, static, prepare, monkeypatch):
+    monkeypatch.setattr(compat, "on_accelerator", lambda tensor: True)
     model = prepare(build(name, bos_token_id=1, attn_logit_softcapping=None))
     cache = T.StaticCache(model.config, 16) if static else T.DynamicCache(config=model.config)
     real = (torch.arange(16) >= torch.tensor([[0], [3]])).long()
@@ -77,7 +79,7 @@ def test_a_decode_step_never_waits_and_keeps_the_caches_shape(name, static, prep
 )
 def test_a_masks_structure_is_true(make):
     config = convert(build("mistral", attention_chunk_size=5)).config
-    config._attn_implementation = _interface.ADDITIVE_MASKS
+    config._attn_implementation = _converted.ADDITIVE_MASKS
     cache = T.DynamicCache()
     cache.update(torch.zeros(2, 1, 3, 1), torch.zeros(2, 1, 3, 1), 0)
     plain = {"attention_mask": None, CACHE: None}
@@ -246,7 +248,10 @@ def test_every_keyword_that_a_model_passes_is_known():
     """Fails when a release of transformers adds one, so that someone decides what it means here."""
     said_by_the_mask = {"sliding_window", "position_ids"}
     changes_nothing = {"deterministic", "max_length_q", "max_length_k", "output_attentions"}
-    known = {*inspect.signature(_interface.quiet_attention_forward).parameters, *_interface._RARE_KEYWORDS}
+    known = {"indices", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k"}
+    known |= {
+        x for f in (_interface.read_call, _converted.converted_call) for x in inspect.signature(f).parameters
+    }
     passed = set()
     for path in Path(T.__file__).parent.glob("models/*/modeling_*.py"):
         for _, call in re.findall(

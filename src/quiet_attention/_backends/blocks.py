@@ -1,9 +1,13 @@
 """The one way to split a call: into blocks, which are ranges of its batch, heads, queries and keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from .._core import compat
 from .._core.band import Band
 from .._core.call import Call, SinkKeys
 
@@ -94,6 +98,25 @@ def sequences(call: Call) -> list[Block]:
         Block(*shared, range(start, stop), range(first, last), call.band.shifted(last - first - stop + start))
         for (start, stop), (first, last) in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True)
     ]
+
+
+def assemble(
+    results: Sequence[Tensor], blocks: Sequence[Block], parts: Iterator[Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    """Fill uninitialised (B, H, L, ...) tensors from each block's parts. A row in no block gets zeros."""
+    shape = results[0].shape[:3]
+    if blocks and not compat.may_overwrite():
+        numbers = torch.arange(shape.numel(), device=results[0].device).view(shape)
+        rows = torch.cat([block.slice_queries(numbers).flatten() for block in blocks])
+        index = rows // (shape[1] * shape[2]), rows // shape[2] % shape[1], rows % shape[2]
+        joined = (torch.cat([x.flatten(0, 2) for x in pieces]) for pieces in zip(*parts, strict=True))
+        return [torch.zeros_like(x).index_put(index, y) for x, y in zip(results, joined, strict=True)]
+    if sum(block.rows() for block in blocks) < shape.numel():
+        results = [torch.zeros_like(x) for x in results]
+    for block in blocks:
+        for result, piece in zip(results, next(parts), strict=True):
+            block.slice_queries(result).copy_(piece)
+    return results
 
 
 def _view(tensor: Any, *spans: range) -> Any:

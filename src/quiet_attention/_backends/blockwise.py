@@ -12,7 +12,7 @@ from .._core import compat
 from .._core.call import Call
 from .._core.checks import accumulation_dtype
 from . import reference
-from .blocks import Block, sequences
+from .blocks import Block, assemble, sequences
 from .layout import empty_like_query
 from .zero_key import zero_key_attention
 
@@ -100,10 +100,8 @@ class _Recomputed(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         if call.dropout_p > 0.0:
             ctx.random_state = torch.get_rng_state(), *get_device_states(call.query)
-        output = empty_like_query(call.query, call.value.shape[3])
-        for block in blocks:
-            block.slice_queries(output).copy_(reference.attention_output(block.slice_call(call)))
-        return output
+        parts = ([reference.attention_output(block.slice_call(call))] for block in blocks)
+        return assemble([empty_like_query(call.query, call.value.shape[3])], blocks, parts)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -81,6 +81,9 @@ def _choose_route(call: Call, backend: str, keys_trimmed: bool) -> Route:
             if not fault:
                 return choice
             reasons.append(fault)
+    # For a mask's gradient, SDPA on the CPU builds all the weights. `reference` runs in blocks.
+    if backend == "auto" and query.is_cpu and compat.needs_grad(call.mask) and compat.eager_modes():
+        return "reference"
     if backend != "fused":
         reasons = zero_key.refusals(call) or _sdpa_faults(query, warn)
         if not reasons:
@@ -127,8 +130,8 @@ def _kept_share(gate: Tensor, call: Call) -> Tensor:
     return gate if masked_rows is None else gate.masked_fill(masked_rows, 0.0)
 
 
-def attend_with_weights(call: Call, backend: str, sink_column: bool = False) -> tuple[Tensor, Tensor]:
-    """The output, and the weights: of the keys, then of the sink keys, then of the sink if asked.
+def attend_with_weights(call: Call, backend: str, keys_only: bool = False) -> tuple[Tensor, Tensor]:
+    """The output and the weights, as `reference.output_and_weights` gives them.
 
     Only `reference` has weights. If `backend` names another, that one still makes the output, and the weights
     are those before dropout.
@@ -138,10 +141,11 @@ def attend_with_weights(call: Call, backend: str, sink_column: bool = False) -> 
     is_other, publishes = backend not in ("auto", "reference"), events.wanted()
     muted = events.muted() if publishes else contextlib.nullcontext()
     with compat.without_autocast(call.query.device), muted:
-        output, weights = reference.output_and_weights(call._replace(dropout_p=0.0) if is_other else call)
+        weighed = call._replace(dropout_p=0.0) if is_other else call
+        output, weights = reference.output_and_weights(weighed, keys_only)
     if is_other:
         output = dispatch(call, backend)
     elif publishes:
         kept = None if call.dropout_p > 0.0 else lambda: weights[..., : call.key.shape[2]].sum(3)
         events.publish(lambda: Event("reference", call.sink, output, call, kept=kept))
-    return output, (weights if sink_column else weights[..., :-1]).to(output.dtype).contiguous()
+    return output, weights

@@ -10,8 +10,12 @@ from .._core.call import Call
 from .._core.checks import accumulation_dtype, sink_tensor
 
 
-def output_and_weights(call: Call) -> tuple[Tensor, Tensor]:
-    """The output (B, H, L, Ev), and the weights that made it: of the keys, the sink keys, then the sink."""
+def output_and_weights(call: Call, keys_only: bool = False) -> tuple[Tensor, Tensor]:
+    """The output (B, H, L, Ev), and the weights that made it: of the keys, the sink keys, then the sink.
+
+    With `keys_only` they are those of the keys, in the query's dtype. The output is then computed from that
+    very tensor, so that it can be differentiated by it.
+    """
     columns = [logits(call)] if call.sink_keys is None else [logits(call), sink_logits(call)]
     sink = sink_tensor(call.sink, columns[0]).unsqueeze(-1).expand(*columns[0].shape[:3], 1)
     may_see_no_key = call.sink_keys is None or call.sink_keys.mask is not None
@@ -26,7 +30,9 @@ def output_and_weights(call: Call) -> tuple[Tensor, Tensor]:
     if call.dropout_p > 0.0:
         weights = F.dropout(weights, call.dropout_p)
     parts = weights.split([x.shape[3] for x in columns], 3)
-    output = _grouped_matmul(parts[0], call.value)
+    if keys_only:
+        weights = parts[0].to(call.query.dtype).contiguous()
+    output = _grouped_matmul(weights.to(parts[0].dtype) if keys_only else parts[0], call.value)
     if call.sink_keys is not None and call.sink_keys.value is not None:
         output = output + _grouped_matmul(parts[1], call.sink_keys.value)
     return output.to(call.query.dtype), weights

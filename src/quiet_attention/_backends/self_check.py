@@ -121,6 +121,13 @@ def _kernel_cases(kernel: Kernel, dropout: bool) -> Iterator[Call]:
         calls.append(_case(_LENGTH, _LENGTH, Band(-2, 1)))
     if kernel.takes_mask:
         calls += [_masked(_case(_LENGTH, keys, CAUSAL), _HEADS) for keys in (_LENGTH, _LENGTH + 2)]
+        for queries in (
+            1,
+            _LENGTH,
+        ):  # Kernels work on tiles of up to 256 keys, and have a path for one query.
+            mask = _values(3, 1, _HEADS, queries, 272)
+            mask[..., :260] = -torch.inf
+            calls.append(_case(queries, 272, FULL)._replace(mask=mask))
     for call in calls:
         ends = [[0, 4, 4, _LENGTH], [0, 4, 4, call.key.shape[2]]]
         packing = Packing(torch.tensor(ends, dtype=torch.int32, device="cpu"), _LENGTH, _LENGTH, False)

@@ -89,8 +89,8 @@ class Band(NamedTuple):
         hidden = like.new_full((1, 1, queries, keys), -math.inf)
         if low is None:
             assert high is not None
-            return hidden.triu_(high + 1)
-        return hidden.tril_(low - 1) if high is None else hidden.triu(high + 1).add_(hidden.tril_(low - 1))
+            return hidden.triu(high + 1)
+        return hidden.tril(low - 1) if high is None else hidden.triu(high + 1) + hidden.tril(low - 1)
 
 
 FULL, CAUSAL = Band(None, None), Band(None, 0)

@@ -1,5 +1,6 @@
 """One checked attention call, in the single form that every back end takes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,10 @@ class SinkKeys(NamedTuple):
     value: Tensor | None = None  # (B or 1, G, P, Ev). None means zeros.
     query: Tensor | None = None  # (B, H, L, E). If given, it scores these keys in place of the call's query.
     mask: Tensor | None = None  # (B or 1, 1, L or 1, P), bool. If given, it hides the keys that are False.
+
+    def map_queries(self, function: Callable[[Tensor], Tensor]) -> "SinkKeys":
+        """Apply a function to the tensors that have a row for each query."""
+        return SinkKeys(self.key, self.value, *(None if x is None else function(x) for x in self[2:]))
 
 
 class Call(NamedTuple):
@@ -84,9 +89,10 @@ class Call(NamedTuple):
         SDPA keeps only an additive copy, so its callers may refill a bool mask or make it in inference mode.
         """
         mask = self.mask
-        if mask is None or mask.dtype != torch.bool or compat.tracing() or not self.needs_grad():
+        if mask is None or mask.dtype != torch.bool or compat.exporting() or not self.needs_grad():
             return self
-        return self._replace(mask=mask.clone())
+        is_opaque = torch.compiler.is_compiling() and not compat.transforming()
+        return self._replace(mask=_opaque_copy(mask) if is_opaque else mask.clone())
 
     def full_mask(self) -> Tensor | None:
         """One mask that holds the band and the document boundaries too."""
@@ -130,3 +136,12 @@ class Call(NamedTuple):
         first, last = self.band.key_ranges(torch.arange(queries, device=device), keys)
         before = torch.nn.functional.pad(mask[:, :, 0].expand(-1, -1, keys).cumsum(2), (1, 0))
         return before[:, :, first] >= before[:, :, last]
+
+
+@torch.library.custom_op("quiet_attention::opaque_copy", mutates_args=())
+def _opaque_copy(tensor: Tensor) -> Tensor:
+    """A copy that the compiler keeps. It would drop a `clone`, and have backward read the original."""
+    return tensor.clone()
+
+
+_opaque_copy.register_fake(torch.empty_like)

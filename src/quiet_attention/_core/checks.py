@@ -131,16 +131,18 @@ def check_sink(sink: Any, device: torch.device, dtype: torch.dtype) -> Sink:
     return -math.inf if value < -largest else value
 
 
-def check_head_sink(sink: Any, heads: int, device: torch.device, dtype: torch.dtype) -> Sink:
-    """As `check_sink`, for attention: a tensor comes back shaped to broadcast against (B, H, L)."""
-    sink = check_sink(sink, device, dtype)
-    if not isinstance(sink, Tensor):
+def check_attention_sink(sink: Any, rows: Sequence[int], device: torch.device, dtype: torch.dtype) -> Sink:
+    """As `check_sink`, for attention whose output has the shape `rows`, (..., H, L), before its width."""
+    sink, rows = check_sink(sink, device, dtype), tuple(rows) if len(rows) > 1 else (1, *rows)
+    if not isinstance(sink, Tensor) or sink.ndim == 0 or sink.shape == rows[-2:-1]:
         return sink
-    if sink.ndim != 0 and sink.shape != (heads,):
+    # H and L must not broadcast, or (H, 1, 1) would pass as a sink for each row of a batch of H.
+    if sink.shape[-2:] != rows[-2:] or not broadcasts_to(sink.shape, rows):
         raise ValueError(
-            f"sink must be a scalar or have shape ({heads},), one per query head, got {tuple(sink.shape)}"
+            f"sink must be a scalar, or have shape ({rows[-2]},), one per query head, or {rows}, one per "
+            f"query, got {tuple(sink.shape)}"
         )
-    return sink.reshape(1, sink.numel(), 1)
+    return sink
 
 
 def sink_tensor(sink: Sink, like: Tensor) -> Tensor:

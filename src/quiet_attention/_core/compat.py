@@ -241,6 +241,7 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+SDPA_CHOICE = torch.ops.aten._fused_sdp_choice.default
 DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 STOCK_SDPA = torch._C._nn.scaled_dot_product_attention  # This stays the same if someone patches `F`.
 

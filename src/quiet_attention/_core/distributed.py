@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_head_sink, check_tensor, head_count, is_causal_bias
+from .checks import check_attention_sink, check_tensor, head_count, is_causal_bias
 from .compat import STOCK_SDPA
 
 _HEADS = -3  # Axes count from the end here, since tensors with different ranks broadcast.
@@ -86,8 +86,11 @@ def map_shards(
     if mask is not None and not is_causal_bias(mask):
         mask = local("attn_mask", mask)
     if isinstance(sink, Tensor):
-        check_head_sink(sink, head_count(query), query.device, query.dtype)
-        sink = local("sink", sink[:, None, None])[:, 0, 0] if sink.ndim else local("sink", sink)
+        check_attention_sink(sink, query.shape[:-1], query.device, query.dtype)
+        if sink.ndim == 1:
+            sink = local("sink", sink[:, None, None])[:, 0, 0]
+        else:
+            sink = local("sink", sink[..., None])[..., 0] if sink.ndim else local("sink", sink)
     grouped = {"key": key, "value": value, "sink_key": sink_key, "sink_value": sink_value}
     key, value, sink_key, sink_value = (
         x if x is None else local(name, x, enable_gqa) for name, x in grouped.items()

@@ -15,11 +15,11 @@ from .checks import (
     Sink,
     Window,
     broadcasts_to,
+    check_attention_sink,
     check_backend,
     check_device,
     check_flag,
     check_floating,
-    check_head_sink,
     check_number,
     check_probability,
     check_tensor,
@@ -80,7 +80,7 @@ def check_arguments(
     band = _band(q[-2], k[-2], is_causal, check_window(window), has_offset)
     if mask is not None:
         _check_mask(mask, query.device, autocast, dtype, (*leading, q[-2], k[-2]))
-    sink = check_head_sink(sink, leading[-1] if leading else 1, query.device, dtype)
+    sink = check_attention_sink(sink, (*leading, q[-2]), query.device, dtype)
     if sink_keys is not None:
         _check_sink_keys(sink_keys, query, key, value, autocast, leading)
     dropout_p = check_probability("dropout_p", dropout_p)

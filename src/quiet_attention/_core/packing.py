@@ -51,9 +51,15 @@ def _locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
 
 
 def make_packing(
-    cu_seq_q: Tensor, cu_seq_k: Tensor, max_q: int, max_k: int, query: Tensor, key: Tensor
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    max_q: int,
+    max_k: int,
+    total_q: int,
+    total_k: int,
+    device: torch.device,
 ) -> Packing:
-    """Check the offsets against (T, H, E) inputs. Their values are checked wherever they can be read."""
+    """Check the offsets against the numbers of tokens. Their values are checked wherever they can be read."""
     for name, cu_seq in (("cu_seq_q", cu_seq_q), ("cu_seq_k", cu_seq_k)):
         check_tensor(name, cu_seq)
         if cu_seq.dtype not in (torch.int32, torch.int64):
@@ -61,7 +67,7 @@ def make_packing(
         if cu_seq.ndim != 1 or cu_seq.shape[0] == 0:
             raise ValueError(f"{name} must have shape (documents + 1,), got {tuple(cu_seq.shape)}")
         if not cu_seq.is_cpu:
-            check_device(name, cu_seq, query.device)
+            check_device(name, cu_seq, device)
     check_device("cu_seq_k", cu_seq_k, cu_seq_q.device)
     if cu_seq_q.shape != cu_seq_k.shape:
         raise ValueError(
@@ -70,7 +76,7 @@ def make_packing(
         )
     max_q, max_k = check_integer("max_q", max_q), check_integer("max_k", max_k)
 
-    offsets, limits = torch.stack([cu_seq_q, cu_seq_k]), (query.shape[0], key.shape[0], max_q, max_k)
+    offsets, limits = torch.stack([cu_seq_q, cu_seq_k]), (total_q, total_k, max_q, max_k)
     if torch.compiler.is_compiling() and not compat.exporting():
         if compat.on_accelerator(offsets):
             _assert_on_device(offsets, *limits)

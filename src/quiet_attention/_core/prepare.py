@@ -66,7 +66,11 @@ def prepare(
     if query_offset is not None and not band.is_full():
         band = band.shifted(query_offset)
     if fixed_sink is None:
-        sink = sink.to(query.device, accumulation_dtype(query.dtype)).view(1, -1, 1)
+        sink = sink.to(query.device, accumulation_dtype(query.dtype))
+        if sink.ndim < 2:
+            sink = sink.view(1, -1, 1)
+        else:
+            sink = _merge_batch_unless_shared(sink.unsqueeze(-1), leading, query.shape[1]).squeeze(3)
     else:
         sink = fixed_sink
     if sink_keys is not None:

@@ -153,7 +153,9 @@ class _OwnRandomNumbers(compat.DispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        # SDPA's choice of a kernel has the tag too, but draws nothing, and must be told of the real dropout.
+        is_choice = func is compat.SDPA_CHOICE
+        if is_choice or torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
         if func.overloadpacket in _FACTORIES and kwargs.keys().isdisjoint({"generator", "out"}):
             # On torch 2.9 these take no generator, so the numbers come from the factory that does.

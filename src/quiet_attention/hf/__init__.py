@@ -1,7 +1,7 @@
 """Hugging Face transformers. This is the only package that imports it.
 
-`convert` enters at `_integration.py`, and a converted model attends in `_interface.py`. Saving and loading
-enter at `_patches/`, and do their work in `_storage/`.
+`_interface.py` is the attention function, and registers it as `attn_implementation="fused_sinks"`. `convert`
+enters at `_integration.py`. Saving and loading enter at `_patches/`, and do their work in `_storage/`.
 """
 
 try:
@@ -9,11 +9,16 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("quiet_attention.hf needs transformers: install the 'hf' extra") from error
 
-from . import _patches  # noqa: F401
+from .. import _moved
+from . import _converted, _patches  # noqa: F401
 from ._absorb.absorb import absorb
+from ._absorb.attention import converted_or_absorbed
 from ._export.export import export
 from ._export.sink_model.report import SinkModelReport
 from ._export.sink_model.sink_model import to_sink_model
 from ._storage.loading import from_pretrained
 
 __all__ = ["SinkModelReport", "absorb", "export", "from_pretrained", "to_sink_model"]
+
+_converted.register(converted_or_absorbed)
+_moved.keep_old_paths(__name__)

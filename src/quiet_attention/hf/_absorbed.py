@@ -7,7 +7,7 @@ A forward pass goes through these in order:
 
 1. `behind_the_prefix` reads the decoder's arguments into a `Placement`, and passes that down to the layers.
 2. `fill_idle_tokens` runs before each layer. `_placement/__init__.py` says what an idle token is.
-3. The attention function in `_interface.py` asks the layer's `StoredKeys` for its sink keys.
+3. The attention function in `_absorb/attention.py` asks the layer's `StoredKeys` for its sink keys.
 4. `after_the_prefix` puts the stored states into the output, and updates the cache.
 """
 
@@ -26,7 +26,7 @@ from .._core import compat
 from .._core.call import SinkKeys
 from .._sinks import settings_of
 from .._trace.model_state import evaluating
-from . import _interface, _rotary
+from . import _converted, _rotary
 from ._placement import cache as _cache
 from ._placement.placement import PARTIAL_PREFIX, Placement, place, refuse
 from ._rotary import Rotation
@@ -79,15 +79,13 @@ class StoredKeys(nn.Module):
         self.span = span  # The layer's own sliding window, which loses the prefix as the stock model's does.
         self.rotation = rotation  # With `absorb(window=...)`, how to rotate a query back to the prefix.
 
-    def forward(self, query: Tensor, placement: Any) -> SinkKeys | None:
-        """The sink keys for these queries, or None while the prefix's own states are being computed."""
+    def forward(self, query: Tensor, placement: Any) -> SinkKeys:
+        """The sink keys for these queries."""
         if placement is None:
             raise NotPlaced(
                 "an absorbed model's attention ran without its positions being moved behind the prefix: call "
                 "the model, and not its decoder's forward method or one of its layers"
             )
-        if isinstance(placement, str):
-            return None
         key, value, rotated, visible = self.key, self.value, None, None
         if key.dtype != query.dtype or key.device != query.device:
             key, value = key.to(query.device, query.dtype), value.to(query.device, query.dtype)
@@ -247,7 +245,7 @@ def _stored_states(decoder: Any) -> Tensor:
 def behind_the_prefix(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The decoder's forward pre-hook, which moves the positions behind the prefix."""
     absorbed: Absorbed = decoder.absorbed
-    _interface.still_quiet(decoder, args)
+    _converted.still_quiet(decoder, args)
     if not hasattr(decoder, "_quiet_last"):
         _hook_idle_tokens(decoder)
     kwargs = {**compat.by_name(decoder._quiet_arguments, args), **kwargs}

@@ -12,8 +12,6 @@ from .._sinks import Settings, is_converted
 from . import _absorbed, _bloom, _models
 from ._storage import record
 
-_SPARSE_KEYWORDS = {"indices", "block_indices"}
-
 
 class _InterfaceKind(Kind):
     """A module that looks its attention function up in transformers' registry, and needs only settings."""
@@ -29,7 +27,7 @@ class _HuggingFace(Integration):
         if not _models.uses_interface(module):
             return None
         cls: type = type(module)
-        if vocabulary(cls).strings & _SPARSE_KEYWORDS:
+        if "block_indices" in vocabulary(cls).strings:
             return "picks sparse keys in a way that only transformers' own kernels read"
         is_hooked = hasattr(module, "_hf_hook") or hasattr(module, "_is_hooked")  # These wrap the forward.
         if "forward" in vars(module) and not is_hooked and not is_converted(module):

@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .._convert.bytecode import as_function, code_objects, strings, vocabulary
 from .._core import compat
 from .._sinks import Settings, is_converted, learns_sink, settings_of
-from . import _bloom, _interface
+from . import _bloom, _converted
+from ._interface import FUSED_SINKS
 
 # Each module that holds a switched config gets two attributes: the implementation that it had before, and
 # whether it was converted alone, which is without the `PreTrainedModel` that makes its masks.
@@ -34,7 +35,7 @@ def install(part: nn.Module) -> None:
     modules, inside = list(part.modules()), _inside_models(part)
     for module in filter(uses_interface, modules):
         if is_converted(module):
-            _interface.add_hooks(module)
+            _converted.add_hooks(module)
         elif settings_of(module) is None:  # It shares the config, so it will call our function too.
             module.__dict__["_quiet"] = Settings(left_out=True)
     for module in modules:
@@ -57,7 +58,7 @@ def install(part: nn.Module) -> None:
             continue
         additive = _layer_needs_additive_masks(module) if vars(module)[_ALONE] else is_additive
         config._attn_implementation_internal = (
-            _interface.ADDITIVE_MASKS if additive else _interface.BOOL_MASKS
+            _converted.ADDITIVE_MASKS if additive else _converted.BOOL_MASKS
         )
 
     for model in models:  # An inner model comes after the one around it, so its settings win.
@@ -103,8 +104,8 @@ def uninstall(part: nn.Module) -> list[PreTrainedConfig]:
     stock = {module: stock_implementation(module) for module in configs}
     for module in part.modules():
         for hook in (
-            _interface.still_quiet,
-            _interface.pass_on_output_attentions,
+            _converted.still_quiet,
+            _converted.pass_on_output_attentions,
             _bloom.bias_from_the_query,
         ):
             compat.remove_pre_hook(module, hook)
@@ -133,7 +134,7 @@ def stock_implementation(module: nn.Module) -> str | None:
 
 
 def _is_switched(config: PreTrainedConfig) -> bool:
-    return config._attn_implementation in _interface.IMPLEMENTATIONS
+    return config._attn_implementation in _converted.IMPLEMENTATIONS
 
 
 def _inside_models(part: nn.Module) -> set[nn.Module]:
@@ -179,7 +180,7 @@ def _has_sdpa_branch(cls: type) -> bool:
 
 def _has_eager_blocks(model: PreTrainedModel) -> bool:
     """Whether the model has attention outside the interface, which expects the additive masks that it had."""
-    return stock_implementation(model) == "eager" and any(
+    return stock_implementation(model) in ("eager", FUSED_SINKS) and any(
         settings_of(x) is not None and not uses_interface(x) and not isinstance(x, nn.MultiheadAttention)
         for x in model.modules()
     )
@@ -191,7 +192,7 @@ def _layer_needs_additive_masks(layer: nn.Module) -> bool:
     classes = (x for x in source.values() if isinstance(x, type) and x.__module__ == type(layer).__module__)
     additive = any(_needs_additive_masks(cls) for cls in classes if issubclass(cls, PreTrainedModel))
     stock = stock_implementation(layer)
-    if stock not in ((None, "eager") if additive else (None, "eager", "sdpa")):
+    if stock not in (None, "eager", FUSED_SINKS) and (additive or stock != "sdpa"):
         raise ValueError(
             f"{type(layer).__name__} cannot be converted alone, since the model around it would go on making "
             f"masks for {stock!r}: convert that model, and pick the layers with where"

@@ -3,8 +3,9 @@
 This gives windows and packed documents to a kernel that knows neither. The CPU kernel also computes every
 key that a mask hides, and up to 511 keys beyond the causal diagonal, so those calls are split as well.
 
-Forward writes blocks of queries side by side, or merges blocks of keys by their log-sum-exps. Backward is
-given the final output and log-sum-exp, and so the gradients of any blocks add up to the whole call's.
+Forward writes blocks of queries side by side. It never merges blocks of keys, since a kernel's log-sum-exp
+does not show that all of a block's logits were -inf. Backward is given the final output and log-sum-exp, and
+so the gradients of any blocks add up to the whole call's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from ..._core import compat
 from ..._core.band import FULL, to_additive
 from ..._core.call import Call
 from ..._core.checks import accumulation_dtype
-from ..blocks import Block
+from ..blocks import Block, assemble
 from ..layout import empty_like_query
 from .kernel import Gradients, Kernel, State
 from .registry import KERNELS
@@ -34,24 +35,15 @@ class Blocked(Kernel):
     def __init__(self, name: str) -> None:
         self.name, self.kernel = name, KERNELS[name]
         self.takes_groups, self.alignment = self.kernel.takes_groups, self.kernel.alignment
+        self.needs_one_width = self.kernel.needs_one_width
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, State]:
         blocks = schedule(call, backward=False)
         if blocks is None:
             return self.kernel.forward(call.with_additive_mask())
-        parts, rows = _block_calls(call, blocks), call.query.shape[:3].numel()
-        if blocks and blocks[0].rows() == rows:  # The first block has every query, so the others add keys.
-            output, lse, _ = self.kernel.forward(next(parts)[1])
-            if not compat.may_overwrite():
-                output, lse = output.clone(), lse.clone()
-            for block, part in parts:
-                _merge(block.slice_queries(output), block.slice_queries(lse), self.kernel.forward(part))
-            return output, lse, ()
-        output, lse = empty_results(call)
-        if sum(block.rows() for block in blocks) < rows:  # Some queries see no key, and are in no block.
-            output.zero_(), lse.zero_()
-        for block, part in parts:
-            _write(block.slice_queries(output), block.slice_queries(lse), self.kernel.forward(part))
+        parts = (self.kernel.forward(part)[:2] for _, part in _block_calls(call, blocks))
+        is_whole = len(blocks) == 1 and blocks[0].rows() == call.query.shape[:3].numel()
+        output, lse = next(parts) if is_whole else assemble(empty_results(call), blocks, parts)
         return output, lse, ()
 
     def backward(
@@ -78,17 +70,6 @@ class Blocked(Kernel):
             del grads  # The next block can then reuse their memory.
         dq = zero_gradient(call.query, grad.dtype, grad) if dq is None else dq
         return dq, dk.to(grad.dtype), dv.to(grad.dtype), None
-
-
-def _write(output: Tensor, lse: Tensor, results: tuple[Tensor, Tensor, State]) -> None:
-    output.copy_(results[0])
-    lse.copy_(results[1])
-
-
-def _merge(output: Tensor, lse: Tensor, results: tuple[Tensor, Tensor, State]) -> None:
-    """Merge in a kernel's results over further keys, in place. Every query must see one of those keys."""
-    output.lerp_(results[0], (results[1] - lse).sigmoid_().unsqueeze(3))
-    torch.logaddexp(lse, results[1], out=lse)
 
 
 def _block_calls(call: Call, blocks: Sequence[Block]) -> Iterator[tuple[Block, Call]]:

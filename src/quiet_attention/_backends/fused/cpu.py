@@ -11,6 +11,7 @@ from .schedule import blocks_may_be_faster
 
 class CpuFlash(Kernel):
     name = "cpu_flash"
+    needs_one_width = True
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, State]:
         query, key, value, mask = _operands(call)
@@ -36,8 +37,6 @@ def candidates(call: Call, fold_gqa: bool, keys_trimmed: bool) -> Candidates:
         reasons.append(f"the CPU kernel has no dropout, got dropout_p={call.dropout_p}")
     if compat.needs_grad(call.mask):
         reasons.append("the CPU kernel gives no gradient for attn_mask")
-    if call.query.shape[3] != call.value.shape[3]:
-        reasons.append("the CPU kernel needs value to have the width of query")
     if not _flash_enabled():
         reasons.append("sdpa_kernel has turned flash attention off")
     needs_blocks = call.packing is not None or not (fold_gqa or call.band.is_full_or_causal())

@@ -153,6 +153,6 @@ def ask_sdpa(*args: Any, **kwargs: Any) -> tuple[str, ...]:
     if not any(allowed.values()):
         return ()
     choice = _NAMES.get(torch._fused_sdp_choice(*arguments, enable_gqa=case.grouped))
-    if choice is None:
+    if choice is None or not allowed[choice]:
         return ()
     return (choice, *(name for name, allows in allowed.items() if allows and name != choice))

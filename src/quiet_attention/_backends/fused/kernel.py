@@ -25,6 +25,7 @@ class Kernel:
     takes_window = False
     takes_documents = False
     alignment = 1  # The head width, and the offset of each row, must be multiples of this many elements.
+    needs_one_width = False  # The values must be as wide as the keys.
     is_blocked = False  # It calls another kernel on blocks.
     needs_custom_op = False  # `torch.compile` must not trace it. See `operators.py`.
 

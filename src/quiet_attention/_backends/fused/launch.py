@@ -22,7 +22,7 @@ def launch_kernel(choice: KernelChoice, original: Call) -> tuple[Tensor, Tensor]
             call = call.with_additive_mask()
     elif needs_autograd:  # A blocked kernel takes a bool mask as it is, and reads it again in backward.
         call = call.with_copied_mask()
-    if kernel.alignment > 1:
+    if kernel.alignment > 1 or call.query.shape[3] != call.value.shape[3]:
         call = _repeat_and_pad_heads(call, kernel)
 
     if needs_autograd:
@@ -33,7 +33,7 @@ def launch_kernel(choice: KernelChoice, original: Call) -> tuple[Tensor, Tensor]
     if call.query is original.query and call.value is original.value:
         return output, gate
     batch, heads, queries, _ = original.query.shape
-    is_padded = call.value is not original.value
+    is_padded = output.shape[3] != original.value.shape[3]
     if is_padded:
         output = output[..., : original.value.shape[3]]
     if fold_gqa:
@@ -44,13 +44,13 @@ def launch_kernel(choice: KernelChoice, original: Call) -> tuple[Tensor, Tensor]
 
 
 def _repeat_and_pad_heads(call: Call, kernel: Kernel) -> Call:
-    """Repeat the KV heads for a CUDA kernel without grouped heads, and pad the widths to its alignment."""
+    """Repeat the KV heads for a kernel without grouped heads, and pad the widths to those that it takes."""
     group_size = 1 if kernel.takes_groups else call.query.shape[1] // call.key.shape[1]
-    if group_size == 1 and all(x.shape[3] % kernel.alignment == 0 for x in (call.query, call.value)):
-        return call
+    least = max(call.query.shape[3], call.value.shape[3]) if kernel.needs_one_width else 0
 
     def pad(tensor: Tensor) -> Tensor:
-        missing = -tensor.shape[3] % kernel.alignment
+        width = max(tensor.shape[3], least)
+        missing = width - tensor.shape[3] + -width % kernel.alignment
         return tensor if missing == 0 else F.pad(tensor, (0, missing))
 
     def repeat_and_pad(tensor: Tensor) -> Tensor:
@@ -75,9 +75,7 @@ def _fold_gqa(call: Call) -> Call:
     kv_heads = key.shape[1]
 
     mask = mask if band.is_full() else call.full_mask()
-    if sink_keys is not None and (sink_keys.query is not None or sink_keys.mask is not None):
-        sink_query, sink_mask = (None if x is None else _fold_heads(x, call) for x in sink_keys[2:])
-        sink_keys = SinkKeys(sink_keys.key, sink_keys.value, sink_query, sink_mask)
+    sink_keys = sink_keys and sink_keys.map_queries(lambda x: _fold_heads(x, call))
     query = query.reshape(batch, kv_heads, heads // kv_heads * queries, width)
     mask = None if mask is None else _fold_heads(mask, call)
     sink = _fold_heads(sink, call) if isinstance(sink, Tensor) else sink

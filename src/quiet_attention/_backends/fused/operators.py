@@ -25,6 +25,7 @@ class CustomOpKernel(Kernel):
     def __init__(self, kernel: Kernel) -> None:
         self.name, self.is_blocked, self.alignment = kernel.name, kernel.is_blocked, kernel.alignment
         self.takes_groups, self.takes_window = kernel.takes_groups, kernel.takes_window
+        self.needs_one_width = kernel.needs_one_width
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, State]:
         if not self.is_blocked:

@@ -27,7 +27,7 @@ def forward(kernel: Kernel, call: Call, training: bool) -> tuple[Tensor, Tensor,
     """Run the kernel and apply the sink. Returns `o'`, the gate, `l'` if training, and the kernel's state."""
     output, lse, state = kernel.forward(call)
     if call.sink_keys is not None:
-        return _with_sink_keys(call, output, lse, state, training)
+        return _with_sink_keys(kernel, call, output, lse, state, training)
     sink, in_place = call.sink, compat.may_overwrite()
     if type(sink) is float and sink == -math.inf:
         return output, torch.ones_like(lse), lse, state
@@ -42,13 +42,23 @@ def forward(kernel: Kernel, call: Call, training: bool) -> tuple[Tensor, Tensor,
     return output.mul_(gate) if in_place else (output * gate).to(output.dtype), gate, lse_with_sink, state
 
 
+def _true_lse(kernel: Kernel, call: Call, lse: Tensor) -> Tensor:
+    """The log-sum-exp with -inf for each row that has no weight to give, where a kernel reports 0 or +inf."""
+    if (masked_rows := call.fully_masked_rows()) is not None:
+        lse = lse.masked_fill(masked_rows, -math.inf)
+    if not compat.on_accelerator(lse) and compat.readable(lse) and not lse.all():
+        # A row's logits may all be -inf without any mask. Only such a row averages values of 1 to 0.
+        average = kernel.forward(call._replace(value=torch.ones_like(call.value)))[0]
+        lse = lse.masked_fill(average[..., 0] == 0, -math.inf)
+    return lse
+
+
 def _with_sink_keys(
-    call: Call, output: Tensor, lse: Tensor, state: State, training: bool
+    kernel: Kernel, call: Call, output: Tensor, lse: Tensor, state: State, training: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, State]:
     assert call.sink_keys is not None
     query, key, value = _sink_key_operands(call)
-    masked_rows, mask, sink = call.fully_masked_rows(), call.sink_keys.mask, call.sink
-    lse = (lse if masked_rows is None else lse.masked_fill(masked_rows, -math.inf)).unsqueeze(3)
+    lse, mask, sink = _true_lse(kernel, call, lse).unsqueeze(3), call.sink_keys.mask, call.sink
     no_sink, in_place = not isinstance(sink, Tensor) and sink == -math.inf, compat.may_overwrite()
     has_one_extra_logit = no_sink and key.shape[2] == 1 and mask is None and call.dropout_p == 0.0
     if has_one_extra_logit and value is not None and in_place and not training and output.dtype == lse.dtype:

@@ -65,8 +65,6 @@ def schedule(call: Call, backward: bool) -> Sequence[Block] | None:
     planner = _Planner(
         backward=backward,
         is_half=query.element_size() == 2,
-        # A mask could hide all of a block's keys from a query, and its log-sum-exp could not then be merged.
-        may_split_keys=may_run_whole and mask is None,
         width=query.shape[3],
         threads=threads,
         rows=rows,
@@ -113,7 +111,6 @@ class _Planner(NamedTuple):
 
     backward: bool
     is_half: bool
-    may_split_keys: bool  # Forward may take blocks of keys, and merge them.
     width: int
     threads: int
     rows: int  # The number of rows in the whole output.
@@ -143,8 +140,6 @@ class _Planner(NamedTuple):
         window = keys if low is None or high is None else high - low
         if self.backward and not self.is_half and keys < 2 * queries:
             return list(block.by_keys(96 if window < 384 else 128 if window < 768 else 192))
-        if not self.backward and self.may_split_keys:
-            return list(block.by_keys(128 if window < 768 else 256))
         # The last blocks are the largest. When they come first, the others can reuse their mask.
         return list(block.by_queries(64 if window < 768 else 256, _SIMD_WIDTH))[::-1]
 

@@ -19,7 +19,7 @@ _QUANTIZATION = "quantization_config"
 @patch(_CONFIGS, "ConfigMixin.to_json_string")
 def write_config(original: Any, self: Any) -> str:
     text: str = original()
-    own = record.describe(self) if isinstance(self, nn.Module) else None
+    own = record.to_save(record.describe(self)) if isinstance(self, nn.Module) else None
     if own is None and record.KEY not in text:
         return text
     stored = {key: x for key, x in json.loads(text).items() if key != record.KEY}

@@ -6,7 +6,7 @@ import torch
 
 from ..._core.patching import patch
 from ..._sinks import holds_converted
-from .. import _absorbed, _interface
+from .. import _absorbed, _converted
 from .._placement import cache as _cache
 from .._placement.placement import SOFT
 
@@ -30,7 +30,7 @@ def prepare_cache(original: Any, self: Any, generation_config: Any, model_kwargs
 def keep_quiet_attention(original: Any, model: Any) -> None:
     """Continuous batching would switch the model to one of transformers' own attention functions."""
     if holds_converted(model):
-        _interface.still_quiet(model, ())
+        _converted.still_quiet(model, ())
     else:
         original()
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..._core.patching import patch
-from ..._sinks import holds_converted, sink_parameters
+from ..._sinks import sink_parameters
 from .._storage import adapters, loading, record
 
 _TRAINER = "transformers.trainer"
@@ -59,7 +59,7 @@ def _match_checkpoint(model: nn.Module, checkpoint: str, *, may_convert: bool) -
         return
     if (stored := adapters.remove_notice(json.loads(path.read_bytes())).get(record.KEY)) is not None:
         loading.restore_or_check(base, record.read(stored), "the checkpoint", may_convert=may_convert)
-    elif holds_converted(base):
+    elif record.to_save(record.describe(base)) is not None:
         raise ValueError(
             f"{path} is of a stock model, but this one is quiet: resume with the stock model, or load "
             "the checkpoint's weights, convert them, and start a new run"

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._core.patching import patch, require
-from .. import _interface
+from .. import _converted
 from .._storage import adapters, checks, loading, marks, record, saving
 
 _CONFIGS, _MODELS = "transformers.configuration_utils", "transformers.modeling_utils"
@@ -33,7 +33,7 @@ def save_config(original: Any, self: Any) -> Any:
 def draft_config(original: Any) -> Any:
     """Multi-token prediction drafts with stock layers. The quiet model checks each of their tokens."""
     config = original()
-    if config._attn_implementation in _interface.IMPLEMENTATIONS:
+    if config._attn_implementation in _converted.IMPLEMENTATIONS:
         record.erase(config)
         config._attn_implementation = "eager"
     return config
@@ -41,7 +41,7 @@ def draft_config(original: Any) -> Any:
 
 def _set_output_attentions(config: PreTrainedConfig, value: bool) -> None:
     """transformers allows this only with "eager" attention, but ours can return weights too."""
-    if config._attn_implementation in _interface.IMPLEMENTATIONS:
+    if config._attn_implementation in _converted.IMPLEMENTATIONS:
         config._output_attentions = value
     else:
         _output_attentions.fset(config, value)

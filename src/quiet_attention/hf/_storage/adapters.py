@@ -76,7 +76,7 @@ def weights_to_save(model: Any, adapter: str, weights: dict[str, Any]) -> dict[s
     """An adapter's weights, marked if its base is quiet. The record holds the base's own learned sinks."""
     config = model.peft_config[adapter]
     base = base_of(model) if holds_converted(model) else None
-    if base is None or (stored := record.describe(base)) is None:
+    if base is None or (stored := record.to_save(record.describe(base))) is None:
         if getattr(config, _LATEST, getattr(config, LOADED, None)):  # The model has been reverted.
             setattr(config, _LATEST, None)
         return weights

@@ -1,11 +1,13 @@
 """The checks that a model and the weights that it is given belong to the same conversion."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..._convert.heads import has_builtin_sinks
 from ..._sinks import settings_of
 from . import marks, record
 from .record import Record
@@ -25,7 +27,7 @@ def difference(model: nn.Module, saved: Record | None) -> str | None:
     for name in (_ABSORBED, *modules):
         default = "none" if name == _ABSORBED else "ordinary attention"
         had, has = theirs.get(name, default), ours.get(name, default)
-        if had != has:
+        if had != has and not has_builtin_sinks(modules.get(name, model)):  # Such a module takes no other.
             return f"{name or 'the model'} had {had}, and here has {has}"
     return None
 
@@ -38,8 +40,8 @@ def _in_words(saved: Record | None) -> dict[str, str]:
     if (absorbed := saved.absorbed) is not None:
         words[_ABSORBED] = f"the prefix {absorbed.get('prefix')} with window={absorbed.get('window')}"
     for name, (settings, learned_heads) in saved.modules.items():
-        if not settings.left_out:
-            sink = settings.sink.tolist() if isinstance(settings.sink, Tensor) else settings.sink
+        sink = settings.sink.tolist() if isinstance(settings.sink, Tensor) else settings.sink
+        if not settings.left_out and (learned_heads or sink != -math.inf):
             words[name] = "learned sinks" if learned_heads else f"sink={sink}"
             if bias := (settings.softmax or {}).get("bias"):
                 words[name] += f" with a bias {bias}"

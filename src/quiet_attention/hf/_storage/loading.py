@@ -13,9 +13,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._convert.apply import Entry, all_or_nothing, apply, integration_for, weight_like
+from ..._convert.convert import convert
+from ..._convert.heads import has_builtin_sinks
 from ..._convert.kinds import Block
 from ..._sinks import LearnedSinks, holds_converted, settings_of
-from .. import _absorbed
+from .. import _absorbed, _models
 from . import absorbed as absorbed_record
 from . import checks, record
 from .record import Record
@@ -64,11 +66,14 @@ def from_pretrained(auto_class: Any, name_or_path: _Path, **kwargs: Any) -> Any:
         raise ValueError(f"attn_implementation cannot be chosen here, got {kwargs['attn_implementation']!r}")
     loaded = auto_class.from_pretrained(name_or_path, **kwargs)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    if not any(map(settings_of, model.modules())):
+    if any(map(settings_of, model.modules())):
+        return loaded
+    if {has_builtin_sinks(x) for x in model.modules() if _models.uses_interface(x)} != {True}:
         raise ValueError(
             f"name_or_path must be a converted model, got {str(name_or_path)!r}, whose config lacks "
             f"{record.KEY!r}: load a stock model as usual, and convert it"
         )
+    convert(model)  # Every layer has sinks of its own, so the converted model was saved as a stock one.
     return loaded
 
 

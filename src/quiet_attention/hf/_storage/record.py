@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from ..._convert.apply import Entry
+from ..._convert.heads import has_builtin_sinks
 from ..._core import fields
 from ..._core.checks import BACKENDS
 from ..._core.fields import BOOLEAN, OBJECT, Field, integer, list_of, one_of
@@ -80,6 +81,13 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
     return record
 
 
+def to_save(record: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The record, or None if it adds no sink, so that the model computes what a stock one does."""
+    entries = filter(None, record["modules"].values()) if record else ()
+    adds_sinks = any(x["sink"] is not None or x.get("learned_heads") for x in entries)
+    return record if record and (adds_sinks or "absorbed" in record) else None
+
+
 def stock_implementation(model: nn.Module) -> str | None:
     """The attention that transformers ran before the conversion, or None for another library's model."""
     has_config = isinstance(vars(model).get("config"), PreTrainedConfig)
@@ -108,7 +116,10 @@ def sink_as_json(sink: Any) -> Any:
 
 def _describe_module(module: Any) -> dict[str, Any]:
     settings = module._quiet
-    entry = {"sink": sink_as_json(settings.sink), "backend": str(settings.backend)}
+    sink = (
+        -math.inf if has_builtin_sinks(module) else settings.sink
+    )  # A record says what the conversion adds.
+    entry = {"sink": sink_as_json(sink), "backend": str(settings.backend)}
     if learns_sink(module):
         sinks = next(x for x in module.sinks.modules() if isinstance(x, LearnedSinks))  # peft may wrap them.
         entry["learned_heads"] = sinks.num_heads

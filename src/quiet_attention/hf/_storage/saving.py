@@ -36,9 +36,11 @@ def saving(model: Any, file: str | None) -> Iterator[Save]:
     is_transformers = isinstance(model.config, PreTrainedConfig)
     towers = list(record.configs(model.config))[1:] if is_transformers else []
     pairs = [(model.config, model), *((config, _tower_of(model, config)) for config in towers)]
-    parts = [
+    parts: list[dict[str, Any]] = [
         {"model_type": str(getattr(x, "model_type", "")), "record": record.describe(y)} for x, y in pairs
     ]
+    if record.to_save(parts[0]["record"]) is None:
+        parts = [{**part, "record": None} for part in parts]
     save = Save(model, parts, file if parts[0]["record"] else None)
     token = current.set(save)
     try:
@@ -57,6 +59,8 @@ def config_to_save(config: PreTrainedConfig) -> PreTrainedConfig:
     records = live = [vars(part).get(record.KEY) for part in parts]
     if save is not None and save.model.config is config:
         records = list(map(save.config_record, save.parts))
+    elif not any(map(record.to_save, records)):
+        records = [None] * len(parts)
     if not any(records + live):
         return config
 

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers.models.granite_swa.modeling_granite_swa import rotate_half
 
 from ...._attention import quiet_attention
 from ...._convert.auto_sink import observe_attention, sink_for_share
@@ -55,7 +54,8 @@ class Rotary(NamedTuple):
 
     def add_key_bias(self, call: Call, bias: Tensor) -> Call:
         """The call as it would be with this bias, (G, E), on `k_proj`."""
-        rotated = bias[:, None] * self.cos + rotate_half(bias)[:, None] * self.sin
+        first, second = bias[:, None].chunk(2, 2)
+        rotated = bias[:, None] * self.cos + torch.cat([-second, first], 2) * self.sin
         return call._replace(key=call.key + rotated[:, : call.key.shape[2]])
 
 

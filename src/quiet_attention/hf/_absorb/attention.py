@@ -1,0 +1,63 @@
+"""The attention of an absorbed layer: a converted layer's, with the prefix's stored keys as sink keys."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._core import events
+from ..._core.distributed import local_heads
+from .._converted import converted_call
+from .._interface import LayerCall, attend
+
+
+def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """The registered attention function. `quiet_placement` says where the tokens stand behind the prefix."""
+    stored = module._modules.get("sink_keys")
+    placement: Any = kwargs.get("quiet_placement")
+    if stored is None or isinstance(placement, str):  # A string says that the prefix itself is running.
+        return attend(converted_call(module, *args, **kwargs))
+    if "read_index" in kwargs and placement.window is not None:  # This is continuous batching.
+        kwargs["sliding_window"] = min(kwargs.get("sliding_window") or placement.window, placement.window)
+    call = converted_call(module, *args, **kwargs)
+    is_plain = getattr(placement, "is_plain_step", False) and _is_plain(call)
+    if is_plain and (output := stored.plain_step(*call[:3], call.scale, placement)) is not None:
+        return output, None
+
+    sink_keys, kv_heads = stored(call.query, placement), call.key.shape[1]
+    if sink_keys.key.shape[1] != kv_heads:  # Tensor parallelism has split the heads.
+        key, value = (local_heads(module, x[0], kv_heads)[None] for x in sink_keys[:2])
+        sink_keys = sink_keys._replace(key=key, value=value)
+    # The sink keys stand for the prefix, so its own tokens are hidden or cut off.
+    mask, band, idle = call.mask, call.band, 0
+    if placement.start is not None:
+        needs_all_keys = call.needs_weights() or events.subscribers or not (mask is call.bias is None)
+        keys, is_packed = call.key.shape[2], call.packing is not None
+        mask, band, idle = placement.restrict(mask, band, call.query, keys, is_packed, not needs_all_keys)
+    call = call._replace(mask=mask, band=band, sink_keys=sink_keys)
+    output, weights = (_attend_behind(call, idle), None) if idle else attend(call)
+    return placement.fill_idle(output).contiguous(), weights
+
+
+def _is_plain(call: LayerCall) -> bool:
+    """Whether a decode step is ordinary attention over the prefix and the text."""
+    has_no_sink = not isinstance(call.sink, Tensor) and call.sink == -math.inf
+    has_no_option = call.backend == "auto" and not (call.needs_weights() or call.dropout)
+    return has_no_sink and has_no_option and call.mask is call.bias is call.packing is call.softcap is None
+
+
+def _attend_behind(call: LayerCall, idle_keys: int) -> Tensor:
+    """Attend without the first keys, which are the prefix or padding in every row, and their queries."""
+    assert call.sink_keys is not None
+    cached = call.key.shape[2] - call.query.shape[2] if call.band.high is None else call.band.high
+    idle_queries = max(idle_keys - cached, 0)
+    call = call._replace(
+        query=call.query[:, :, idle_queries:],
+        key=call.key[:, :, idle_keys:],
+        value=call.value[:, :, idle_keys:],
+        band=call.band.shifted(idle_queries - idle_keys),
+        sink_keys=call.sink_keys.map_queries(lambda x: x[:, :, idle_queries:]),
+    )
+    output, _ = attend(call)
+    return F.pad(output, (0, 0, 0, 0, idle_queries, 0)) if idle_queries else output
