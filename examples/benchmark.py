@@ -26,6 +26,7 @@ import torch
 import torch.nn.functional as F
 from helpers.common import available_device, non_empty, non_negative_float, positive
 from helpers.output import output_picture
+from helpers.text_file import read_text
 from helpers.timing import time_interleaved
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -210,6 +211,12 @@ def unfused(bench):
         bench.compare(f"{label}, forward + backward", *both, memory=True, few=True)
 
 
+def resident_peak():
+    """In MB, on Linux."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+
 def resident_growth(length, options):
     """The MB that a training step adds to the resident peak of this process, after a short one to warm up."""
 
@@ -224,8 +231,7 @@ def resident_growth(length, options):
         else:
             output = qa.quiet_attention(*inputs, is_causal=True, **options)
         output.sum().backward()
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+        return resident_peak()
 
     before = peak(250)
     return peak(length) - before
@@ -322,8 +328,26 @@ def softmax(bench):
     bench.compare("compiled", step(torch.compile(qa.softmax1, fullgraph=True), x), stock)
 
 
-def window_mask(length, device):
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(-255)
+def window_mask(length, device, size=256):
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - size)
+
+
+def in_window(size):
+    return lambda batch, head, query, key: (key <= query) & (query - key < size)
+
+
+def flex_window(bench):
+    """A causal window of 128, 16 heads x 64 over 2 KV heads, L = 4096, against FlexAttention with no sink"""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    blocks = create_block_mask(in_window(128), None, None, 4096, 4096, bench.device)
+    flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, enable_gqa=True)
+    ours = partial(qa.quiet_attention, window=(127, 0), enable_gqa=True)
+    for dtype in (torch.float32, torch.bfloat16):
+        inputs = [bench.randn(1, heads, 4096, 64).to(dtype) for heads in (16, 2, 2)]
+        bench.compare(
+            f"{str(dtype).removeprefix('torch.')}, inference", *(partial(f, *inputs) for f in (ours, flex))
+        )
 
 
 def window(bench):
@@ -452,28 +476,126 @@ def minilm(bench):
         bench.compare(f"embedding texts of up to {length} tokens", *sides)
 
 
+def sink_model(bench, name, **sizes):
+    """A small model on fused_sinks and on eager. Its heads and windows have their real sizes."""
+    import transformers
+
+    import quiet_attention.hf  # noqa: F401
+
+    small = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 8}
+    small |= {"intermediate_size": 32, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    small |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    config = transformers.AutoConfig.for_model(name, **small | sizes)
+    eager = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    shared = {id(weight): weight for weight in eager.to(bench.device, bench.dtype).parameters()}
+    ours = copy.deepcopy(eager, shared)
+    ours.set_attn_implementation("fused_sinks")
+    return ours, eager
+
+
+def sink_models(bench):
+    """Models that ship with sinks, four layers of 8 heads, on fused_sinks against eager"""
+    tokens = torch.randint(64, (1, 4096), device=bench.device)
+
+    def train(model):
+        model(tokens[:, :2048], use_cache=False).last_hidden_state.square().mean().backward()
+        model.zero_grad()
+
+    routed = {"n_routed_experts": 4, "moe_intermediate_size": 32}
+    latent = {"num_key_value_heads": 1, "q_lora_rank": 32, "o_lora_rank": 32, "index_n_heads": 8}
+    for name, sizes in (
+        ("gpt_oss", {"num_local_experts": 4}),
+        ("openai_privacy_filter", {"num_local_experts": 4}),
+        ("mimo_v2_flash", routed),
+        ("deepseek_v4", routed | latent),
+    ):
+        sides = (partial(train, model) for model in sink_model(bench, name, **sizes))
+        bench.compare(f"`{name}`, a training step on 2,048 tokens", *sides, memory=True, few=True)
+
+    @torch.no_grad()
+    def decode_step(model, cache):
+        cache = copy.copy(cache)  # Every timed step is then the 4,097th.
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        model(tokens[:, :1], cache=cache)
+
+    models = sink_model(bench, "gpt_oss", num_local_experts=4)
+    with torch.no_grad():
+        cache = models[0](tokens, use_cache=True).cache
+    sides = (partial(decode_step, model, cache) for model in models)
+    bench.compare("`gpt_oss`, a decode step behind 4,096 keys", *sides)
+
+
 def gpt_oss(bench):
-    """A small gpt-oss (width 512, 8 heads x 64, 2 KV heads, window 128), against the stock eager path"""
-    from transformers import GptOssConfig, GptOssModel
+    """gpt-oss's attention at its real size, 64 heads x 64 over 8 KV heads, L = 2048, forward + backward"""
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-    sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    config = GptOssConfig(
-        vocab_size=64, intermediate_size=32, num_local_experts=4, sliding_window=128, **sizes
-    )
-    stock = GptOssModel(config).to(bench.device, bench.dtype)
-    tokens = torch.randint(64, (1, 2048), device=bench.device)
+    def eager(q, k, v, sink, mask):
+        k, v = (x.repeat_interleave(8, 1) for x in (k, v))
+        logits = (q @ k.mT / 8).masked_fill(~mask, -torch.inf)
+        return torch.cat([logits, sink.view(1, -1, 1, 1).expand(1, -1, 2048, 1)], 3).softmax(3)[..., :-1] @ v
 
-    def work(model):
-        calls = []
-        for layer in model.layers:
-            layer.self_attn.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True)
-        with torch.no_grad():
-            model(tokens, use_cache=False)
-        steps = [step(lambda *_, m=m, a=a, k=k: m.forward(*a, **k)[0], *m.parameters()) for m, a, k in calls]
-        return lambda: [run() for run in steps]
+    @torch.compile(dynamic=False)
+    def flex(q, k, v, sink, mask):
+        output, aux = flex_attention(
+            q, k, v, block_mask=mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
+        return qa.apply_sink(output, aux.lse, sink)
 
-    ours = work(qa.convert(copy.deepcopy(stock)))
-    bench.compare("L = 2048, forward + backward of its attention layers", ours, work(stock), memory=True)
+    def ours(q, k, v, sink, size):
+        return qa.quiet_attention(q, k, v, sink=sink, window=(size - 1, 0), enable_gqa=True)
+
+    inputs = (bench.qkv(64, 2048)[0], *bench.qkv(8, 2048)[:2], bench.randn(64, grad=True))
+    for label, size in (("a window of 128", 128), ("causal", 2048)):
+        work, mask = step(ours, *inputs, size=size), window_mask(2048, bench.device, size)
+        bench.compare(f"{label}, against eager", work, step(eager, *inputs, mask=mask), memory=True, few=True)
+        if bench.device.type == "cuda":  # FlexAttention has no backward on the CPU.
+            blocks = create_block_mask(in_window(size), None, None, 2048, 2048, bench.device)
+            bench.compare(
+                f"{label}, against FlexAttention", work, step(flex, *inputs, mask=blocks), memory=True
+            )
+
+
+def long_documents(bench, plot):
+    """openai/privacy-filter in bfloat16: one pass over a text"""
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, 2, figsize=(8, 3.4), layout="constrained")
+    print(f"\n{long_documents.__doc__}\n\n| attention | tokens | seconds | added GB |\n{'|---' * 4}|")
+    for name, sizes in (
+        ("eager", (1024, 2048, 4096, 8192)),
+        ("fused_sinks", (1024, 2048, 4096, 8192, 32768)),
+    ):
+        costs = []
+        for length in sizes:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                costs.append(process.submit(cost_of_a_pass, name, length, torch.get_num_threads()).result())
+            print(f"| {name} | {length:,} | {costs[-1][0]:.0f} | {costs[-1][1]:.2f} |", flush=True)
+        for axes, values in zip(panels, zip(*costs, strict=True), strict=True):
+            axes.plot(sizes, values, "o-", label=name)
+    for axes, label in zip(panels, ("CPU seconds", "GB beside the weights"), strict=True):
+        axes.set(xlabel="tokens", ylabel=label, xticks=range(0, 32769, 8192), ylim=(0, None))
+    panels[0].legend()
+    figure.suptitle(long_documents.__doc__)
+    figure.savefig(plot, dpi=110)
+    print(f"\nWrote {plot}")
+
+
+def cost_of_a_pass(implementation, length, threads):
+    """The CPU seconds, and the GB that the pass adds to the resident peak of this process."""
+    import transformers
+
+    import quiet_attention.hf  # noqa: F401
+
+    torch.set_num_threads(threads)
+    name, loader = "openai/privacy-filter", transformers.AutoModelForTokenClassification
+    model = loader.from_pretrained(name, attn_implementation=implementation).requires_grad_(False)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(read_text(), return_tensors="pt").input_ids
+    for weight in model.parameters():  # The weights are mapped from their file, and count once they are read.
+        weight.amax()
+    model(tokens[:, :64])
+    before, start = resident_peak(), time.process_time()
+    model(tokens[:, :length])
+    return time.process_time() - start, (resident_peak() - before) / 1024
 
 
 def lengths(bench, plot):
@@ -514,6 +636,7 @@ GROUPS = {
         cached,
         softmax,
         window,
+        flex_window,
         packed,
         unfused,
         resident,
@@ -521,31 +644,39 @@ GROUPS = {
         smollm,
         absorbed,
         minilm,
+        sink_models,
         gpt_oss,
     )
 }
-NEEDS = {"transformers": {"smollm", "absorbed", "minilm", "gpt_oss"}, "matplotlib": {"lengths"}}
+PLOTS = {
+    "lengths": (lengths, "time-against-length.png"),
+    "long_documents": (long_documents, "long-documents.png"),
+}
+NEEDS = {
+    "transformers": {"smollm", "absorbed", "minilm", "sink_models", "long_documents"},
+    "matplotlib": {*PLOTS},
+}
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(GROUPS)}, lengths")
+    parser.add_argument("groups", nargs="*", help=f"any of: {', '.join([*GROUPS, *PLOTS])}")
     parser.add_argument(
         "--device", type=available_device, default="cpu", help="float32 on the CPU, bfloat16 elsewhere"
     )
     parser.add_argument("--seconds", type=non_negative_float, default=4.0, help="time to spend on a row")
     parser.add_argument("--pairs", type=int, default=11, help="fewest pairs in a row")
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads(), help="on the CPU")
-    parser.add_argument("--plot", type=non_empty, help="for `lengths`; default: time-against-length.png")
+    parser.add_argument("--plot", type=non_empty, help=f"the picture of {' or '.join(PLOTS)}")
     args = parser.parse_args()
-    if unknown := set(args.groups) - {*GROUPS, "lengths"}:
+    if unknown := set(args.groups) - {*GROUPS, *PLOTS}:
         parser.error(f"unknown groups: {', '.join(sorted(unknown))}")
     if args.pairs < 2:
         parser.error(f"--pairs must be at least 2, got {args.pairs}")
-    if "resident" in args.groups and sys.platform != "linux":
-        parser.error("the resident group needs Linux")
+    if {"resident", "long_documents"} & {*args.groups} and sys.platform != "linux":
+        parser.error("the resident and long_documents groups need Linux")
     cuda = args.device.startswith("cuda")
     if "gpu" in args.groups and not cuda:
         parser.error("the gpu group needs --device cuda")
@@ -557,10 +688,11 @@ def main():
             skipped |= groups
     if cuda or sys.platform != "linux":
         skipped.add("resident")
-    if "lengths" in args.groups:
-        args.plot = output_picture(args.plot, "time-against-length.png", "--plot")
-    elif args.plot:
-        parser.error(f"--plot needs the lengths group, got {args.plot!r} without it")
+    plots = {
+        name: output_picture(args.plot, PLOTS[name][1], "--plot") for name in args.groups if name in PLOTS
+    }
+    if args.plot and len(plots) != 1:
+        parser.error(f"--plot needs the lengths group or long_documents, got {args.plot!r} with {len(plots)}")
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler's banners would break the tables
     torch.manual_seed(0)
@@ -569,8 +701,8 @@ def main():
     machine = torch.cuda.get_device_name(bench.device) if cuda else f"{platform.machine()} {args.device}"
     print(f"torch {torch.__version__}, {machine}, {torch.get_num_threads()} threads, {bench.dtype}")
     for name in args.groups or [name for name in GROUPS if name not in skipped]:
-        if name == "lengths":
-            lengths(bench, args.plot)
+        if name in PLOTS:
+            PLOTS[name][0](bench, plots[name])
             continue
         print(f"\n{GROUPS[name].__doc__}\n")
         if name != "resident":

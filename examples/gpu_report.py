@@ -97,7 +97,7 @@ def main():
     if not any(args.tests in case.name for case in CASES):
         parser.error(f"--tests must be part of a test's name, got {args.tests!r}")
     if args.groups is None:
-        args.groups = ["gpu"] * (args.device == "cuda") + [
+        args.groups = ["gpu", "gpt_oss"] * (args.device == "cuda") + [
             "decode",
             "sink_keys",
             "window",

@@ -3,6 +3,7 @@
     python examples/sweep_architectures.py            # all of them
     python examples/sweep_architectures.py llama bert   # some
     python examples/sweep_architectures.py --absorb     # hf.absorb, against the stock model
+    python examples/sweep_architectures.py --fused-sinks  # attn_implementation="fused_sinks", against eager
 
 Each is converted with an example. It is exact when, with and without padding, sink=-inf gives the stock
 eager model's logits, sink=0 gives those of an extra-logit softmax, `verify` passes with learned sinks,
@@ -198,6 +199,39 @@ def judge(auto, name):
     return "exact", detail
 
 
+def judge_fused_sinks(auto, name):
+    """Against eager: switched over and built with the argument, with either padding, and in generation."""
+    tokens = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
+    left = (torch.arange(12) >= torch.tensor([[0], [3]])).long()
+    batches = [
+        {"input_ids": tokens, "attention_mask": x} for x in (torch.ones_like(left), left, left.flip(1))
+    ]
+    model = build(auto, name, batches)
+    if model is None:
+        return "not built", ""
+    with ExtraLogit(-math.inf):
+        expected = logits(model, batches)
+    try:
+        steps = decoded(model, tokens[:1], 8)
+    except Exception:  # The stock model does not generate.
+        steps = None
+    try:
+        built = type(model)._from_config(copy.deepcopy(model.config), attn_implementation="fused_sinks")
+        built.to(model.dtype).eval().load_state_dict(model.state_dict())
+        model.set_attn_implementation("fused_sinks")
+        results = [logits(x, batches) for x in (built, model)]
+    except (KeyError, ValueError) as error:
+        return "refused", f"{type(error).__name__}: {error}"
+    same = functools.partial(torch.testing.assert_close, rtol=0, atol=1e-4 * expected.abs().max())
+    try:
+        same(results, [expected, expected])
+        if steps is not None:
+            same(decoded(built, tokens[:1], 8), steps)
+    except Exception as error:
+        return "WRONG", f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return "exact", ""
+
+
 def decoded(model, ids, prompt):
     """The logits of `generate`, when it is made to go on from the first `prompt` ids with the others."""
     forced = {"prefix_allowed_tokens_fn": lambda _, seen: [ids[0, len(seen)].item()], "do_sample": False}
@@ -259,7 +293,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", help="model types; the default is all")
-    parser.add_argument("--absorb", action="store_true", help="judge hf.absorb, and not convert")
+    routes = parser.add_mutually_exclusive_group()
+    for flag, route in (("--absorb", judge_absorbed), ("--fused-sinks", judge_fused_sinks)):
+        routes.add_argument(flag, dest="judge", action="store_const", const=route, help="in place of convert")
     args = parser.parse_args()
     names = args.names
     known = {
@@ -278,7 +314,7 @@ def main():
         for name in mapping:
             if not names or name in names:
                 with torch.no_grad():
-                    verdict, detail = (judge_absorbed if args.absorb else judge)(auto, name)
+                    verdict, detail = (args.judge or judge)(auto, name)
                 counts[kind, verdict] += 1
                 print(f"{kind} {name}: {verdict} {detail[:200]}", flush=True)
     print(f"\ntransformers {T.__version__}")

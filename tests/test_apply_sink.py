@@ -77,3 +77,11 @@ def test_refuses_the_lse_whose_gradient_torchs_varlen_attn_discards():
 def test_bad_input(lse, sink, error, message):
     with pytest.raises(error, match=message):
         apply_sink(torch.zeros(4, 5, 8), lse, sink)
+
+
+@pytest.mark.parametrize("shape", [(4, 7), (1, 4, 7), (2, 4, 7)])
+def test_a_sink_for_each_query(shape):
+    def attend(q, k, v, sink):
+        return apply_sink(*ordinary(q, k, v), sink)
+
+    assert_matches(attend, *qkv(), sink=(torch.randn(shape).double() + 1).requires_grad_())

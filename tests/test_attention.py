@@ -375,3 +375,46 @@ def test_bad_input_gets_one_error_on_every_backend(change, error, message):
 def test_unknown_backend():
     with pytest.raises(ValueError, match=r"backend.*'flash'"):
         quiet_attention(*qkv(), backend="flash")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("batch", [(), (1,), (3,), (2, 1), (2, 3)])
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [(1, {}), (7, {"is_causal": True}), (700, {"window": (9, 0)}), (7, own_keys(2, 3))],
+    ids=["decode", "causal", "window", "sink keys"],
+)
+def test_a_sink_for_each_query(backend, batch, queries, options):
+    leading = (2, 3) if len(batch) == 2 and queries < 100 else (3,)
+    inputs = [
+        x.detach().unflatten(0, leading).requires_grad_()
+        for x in qkv(math.prod(leading), 4, queries, groups=2)
+    ]
+    sink = (torch.randn(*batch[-len(leading) :], 4, queries).double() + 1).requires_grad_()
+    assert_matches(quiet_attention, *inputs, sink=sink, enable_gqa=True, backend=backend, **options)
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 1), (1, 7), (4, 1), (7, 4), (3, 4, 7), (1, 4, 4, 7)])
+def test_a_sink_for_each_query_has_all_the_heads_and_queries(shape):
+    with pytest.raises(ValueError, match=r"sink must .* \(4, 4, 7\), one per query, got"):
+        quiet_attention(*qkv(batch=4), sink=torch.zeros(shape))
+
+
+@pytest.mark.parametrize("width", [3, 12])
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [
+        (1, {}),
+        (40, {"is_causal": True}),
+        (300, {"window": (9, 0)}),
+        (40, {"sink_key": torch.randn(2, 1, 8).double()}),
+    ],
+    ids=["decode", "causal", "window", "sink keys"],
+)
+def test_values_of_another_width_run_fused(width, queries, options):
+    q, k, _ = qkv(2, 4, queries, max(queries, 40), groups=2)
+    v = qkv(2, 2, k.shape[2], width=width)[0]
+    options = (
+        {**options, "sink_value": torch.randn(2, 1, width).double()} if "sink_key" in options else options
+    )
+    assert_matches(quiet_attention, q, k, v, sink=sinks(), enable_gqa=True, backend="fused", **options)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from quiet_attention import QuietAttention, convert, quiet_attention, quiet_varlen_attention
 from quiet_attention._backends.fused import schedule
@@ -294,3 +295,56 @@ def test_a_converted_model_skips_its_padding(kind, side, most):
     ids, real = torch.randint(9, (3, 256)), padding(256, [30, 110, 256], side).flatten(1)
     run = lambda: model(ids, attention_mask=real.long())[0].sum().backward()  # noqa: E731
     assert 0 < max(logits_computed(run)[:2]) < most * 3 * 4 * 256 * 256
+
+
+@pytest.mark.parametrize(("query", "key"), [(1.0, -math.inf), (2.0, torch.finfo(torch.float32).min)])
+@pytest.mark.parametrize(
+    "options", [{}, {"sink": -math.inf, **own_keys(8, 1, width=64, dtype=torch.float32)}]
+)
+@pytest.mark.parametrize("hidden", [slice(0, 128), slice(128, 256)])
+@torch.no_grad()
+def test_keys_whose_logits_are_minus_infinity_take_no_weight(query, key, options, hidden):
+    """The kernel reports a log-sum-exp of 0 for a row or a block that has only such keys."""
+    q, k, v = qkv(2, 8, 384, width=64, dtype=torch.float32)
+    q[..., 0], k[..., 0], real = query, 0.0, torch.ones(384, dtype=torch.bool)
+    real[hidden] = False
+    expected = oracle.attention(q, k, v, real, is_causal=True, **options)
+    k[..., hidden, 0] = key
+    assert_near(quiet_attention(q, k, v, is_causal=True, **options), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"window": (9, 0)}, {"softcap": 5.0}, {"backend": "zero_key"}])
+@pytest.mark.parametrize("length", [20, 320])
+def test_a_compiled_call_keeps_its_own_bool_mask(options, length):
+    inputs, lengths = qkv(3, 4, length, width=32, dtype=torch.float32), [length // 5, length // 2, length]
+    torch.compiler.reset()
+    compiled = torch.compile(quiet_attention, fullgraph=True, backend="aot_eager_decomp_partition")
+
+    def attend(*inputs):
+        output = compiled(*inputs, mask := padding(length, lengths), **options)
+        mask.numpy()[:] = True
+        return output
+
+    plain = {name: x for name, x in options.items() if name != "backend"}
+    expected = results(oracle.attention, *inputs, padding(length, lengths), widen=True, **plain)
+    assert_near(results(attend, *inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True},
+        {"window": (9, 0)},
+        {"softcap": 5.0},
+        {"sink": sinks(), **own_keys(4, 2, width=32)},
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("padded", [False, True])
+def test_selective_checkpointing_may_save_every_operator(small_blocks_pay, options, padded):
+    inputs, mask = qkv(3, 4, 420, width=32), padding(420, [60, 200, 420]) if padded else None
+    context = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    attend = partial(checkpoint, quiet_attention, use_reentrant=False, context_fn=context)
+    assert_matches(attend, *inputs, mask, **options)

@@ -9,10 +9,12 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from quiet_attention import quiet_attention
 from quiet_attention._backends import self_check
 from quiet_attention._backends.fused import choice, cuda_choice
+from quiet_attention._trace.model_state import preserving
 from tests.support import oracle
 from tests.support.oracle import CPU_KERNEL, Operations, assert_matches, assert_near, qkv
 
@@ -169,3 +171,34 @@ def test_sdpa_is_asked_in_a_form_that_it_takes():
 def test_the_first_call_does_not_import_sympy():
     code = "import sys, torch, quiet_attention as qa; qa.quiet_attention(*[torch.ones(1, 2, 8)] * 3)"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'sympy' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("fault", ["a hidden first tile", "a single query"])
+def test_a_kernel_that_is_wrong_only_on_a_path_of_its_own_is_not_used(monkeypatch, fault):
+    real = getattr(torch, CPU_KERNEL)
+
+    def kernel(q, k, v, *args, attn_mask, **options):
+        output, lse = real(q, k, v, *args, attn_mask=attn_mask, **options)
+        has_hidden_tile = k.shape[2] > 256 and attn_mask is not None and attn_mask[..., :256].isinf().all()
+        is_wrong = q.shape[2] == 1 if fault == "a single query" else has_hidden_tile
+        return output * torch.nan if is_wrong else output, lse
+
+    monkeypatch.setattr(torch, CPU_KERNEL, kernel)
+    with pytest.raises(ValueError, match="failed quiet-attention's check"):
+        quiet_attention(*qkv(), backend="fused")
+
+
+def test_sdpa_is_asked_about_the_real_call_during_an_inspection():
+    """The CPU has a fused kernel only without dropout, so its choice shows what it was told."""
+    ask = partial(torch._fused_sdp_choice, *qkv(dtype=torch.float32), None)
+    with preserving(torch.nn.Identity()):
+        inside = ask(0.5)
+    assert inside == ask(0.5) != ask(0.0)
+
+
+def test_sdpas_choice_counts_only_if_that_kernel_is_allowed(monkeypatch):
+    for kernel in ("flash", "efficient", "cudnn"):
+        allows = Mock(return_value=kernel == "efficient")
+        monkeypatch.setattr(torch.backends.cuda, f"can_use_{kernel}_attention", allows)
+    monkeypatch.setattr(torch, "_fused_sdp_choice", Mock(return_value=SDPBackend.CUDNN_ATTENTION.value))
+    assert "cuda_cudnn" not in cuda_choice.ask_sdpa(torch.device("cpu"), torch.half, 8, 8, *[False] * 11)

@@ -122,6 +122,9 @@ def sharded_sequences_with_other_arguments(mesh, folder):
     bias = torch.randn(1, 1, 7, 7).double().requires_grad_()
     compare(mesh, arguments(attn_mask=bias), {**all_three(LENGTH), "attn_mask": LENGTH, "sink": Shard(0)})
     compare(mesh, arguments(queries=3), all_three(LENGTH), is_causal=True, window=(3, 0), query_offset=4)
+    for placement in (HEADS, LENGTH):
+        per_query = torch.randn(arguments()["query"].shape[1:3]).double().requires_grad_()
+        compare(mesh, arguments(sink=per_query), all_three(placement))
     compare(mesh, arguments(1, 1, sink=torch.tensor(1.5).double().requires_grad_()), all_three(LENGTH))
     compare(mesh, arguments(), {**all_three(LENGTH), "query": WHOLE}, softcap=2.0)
     compare(mesh, arguments(), all_three(WIDTH))

@@ -2,12 +2,14 @@
 
 import copy
 import math
+from pathlib import Path
 
 import torch
 import transformers as T
 
 from tests.support import oracle
 
+FORMAT_3 = Path(__file__).parents[1] / "hf" / "format_v3"
 CACHE = "cache"  # The keyword that was `past_key_values`.
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {

@@ -56,6 +56,8 @@ def weights(
         x = torch.cat([x, own.expand(*x.shape[:-1], -1)], -1)
     if torch.is_tensor(sink) and sink.ndim == 1:
         sink = sink.view(-1, 1, 1) if x.ndim > 2 else sink
+    elif torch.is_tensor(sink) and sink.ndim > 1:
+        sink = sink[..., None]
     return softmax1(x, -1, sink)
 
 

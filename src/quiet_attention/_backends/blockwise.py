@@ -31,6 +31,8 @@ def by_document_or_window(attention: Callable[[Call], Tensor], call: Call) -> Te
         blocks = sequences(call)
     elif low is None or high is None or compat.tracing() or keys < 2 * (high - low + _BLOCK_QUERIES):
         return attention(call)
+    elif call.mask is not None and call.mask.shape[2] > 1 and compat.needs_grad(call.mask):
+        return attention(call)  # Backward would build a gradient of the whole mask's size for each block.
     else:
         blocks = list(sequences(call)[0].by_queries(_BLOCK_QUERIES))
     query_slices = _slices(call.query, [block.queries for block in blocks])
