@@ -7,9 +7,8 @@ from . import _moved
 from ._attention import apply_sink, quiet_attention, quiet_varlen_attention
 from ._backends.onnx import export_for_onnxruntime
 from ._cache import KVCache
-from ._convert.convert import convert
-from ._convert.revert import revert
 from ._convert.verify import verify
+from ._entry import convert, revert
 from ._modules import QuietAttention, Softmax1
 from ._sinks import LearnedSinks, sink_parameters
 from ._softmax import log_softmax1, softmax1

@@ -37,6 +37,10 @@ class Integration:
         """Why the library's own module cannot be converted, if so."""
         return None
 
+    def harmless_names(self, module: nn.Module) -> frozenset[str]:
+        """Names that could hide attention in other code, and are known not to in this library's module."""
+        return frozenset()
+
     def first_settings(self, module: nn.Module, settings: Settings) -> Settings:
         """The settings that `convert` gives a stock module. A saved record keeps those that it has."""
         return settings

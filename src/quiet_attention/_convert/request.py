@@ -17,10 +17,10 @@ from .softmax_layout import heads_of
 class Request(NamedTuple):
     """`convert`'s checked arguments. None stands for one that was not passed."""
 
-    sink: Sink | None
-    fits_sink: bool  # The sink is "auto".
-    learn_sink: bool | None
-    backend: Backend | None
+    sink: Sink | None = None
+    fits_sink: bool = False  # The sink is "auto".
+    learn_sink: bool | None = None
+    backend: Backend | None = None
 
 
 def first_of(items: list[str]) -> str:

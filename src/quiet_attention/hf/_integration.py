@@ -6,7 +6,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._convert.apply import Integration
-from .._convert.bytecode import vocabulary
 from .._convert.kinds import Kind
 from .._sinks import Settings, is_converted
 from . import _absorbed, _bloom, _models
@@ -26,13 +25,15 @@ class _HuggingFace(Integration):
     def refusal(self, module: nn.Module) -> str | None:
         if not _models.uses_interface(module):
             return None
-        cls: type = type(module)
-        if "block_indices" in vocabulary(cls).strings:
+        if _models.picks_blocks_of_keys(module):
             return "picks sparse keys in a way that only transformers' own kernels read"
         is_hooked = hasattr(module, "_hf_hook") or hasattr(module, "_is_hooked")  # These wrap the forward.
         if "forward" in vars(module) and not is_hooked and not is_converted(module):
             return "has had its forward replaced, and may not use the attention interface"
         return None
+
+    def harmless_names(self, module: nn.Module) -> frozenset[str]:
+        return _models.harmless_names(module)
 
     def first_settings(self, module: nn.Module, settings: Settings) -> Settings:
         if _bloom.is_bloom(module) and settings.softmax is not None:

@@ -30,6 +30,15 @@ def uses_interface(module: nn.Module) -> bool:
     return "ALL_ATTENTION_FUNCTIONS" in vocabulary(cls).names and not isinstance(module, PreTrainedModel)
 
 
+def picks_blocks_of_keys(module: nn.Module) -> bool:
+    cls: type = type(module)
+    return "block_indices" in vocabulary(cls).strings
+
+
+def harmless_names(module: nn.Module) -> frozenset[str]:
+    return frozenset()
+
+
 def install(part: nn.Module) -> None:
     """Point the configs of a model, or of a part of one, at our attention function, and add its hooks."""
     modules, inside = list(part.modules()), _inside_models(part)

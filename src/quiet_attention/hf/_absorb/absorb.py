@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ..._convert.apply import all_or_nothing
-from ..._convert.convert import convert
 from ..._convert.heads import has_builtin_sinks
 from ..._core import events
 from ..._core.call import Call
 from ..._core.checks import check_integer
 from ..._core.distributed import is_dtensor
+from ..._entry import convert
 from ..._sinks import is_converted, settings_of
 from ..._trace.model_state import plain_evaluation
 from ..._trace.stack import running_module

@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._convert.apply import Entry, all_or_nothing, apply, integration_for, weight_like
-from ..._convert.convert import convert
 from ..._convert.heads import has_builtin_sinks
 from ..._convert.kinds import Block
+from ..._entry import convert
 from ..._sinks import LearnedSinks, holds_converted, settings_of
 from .. import _absorbed, _models
 from . import absorbed as absorbed_record

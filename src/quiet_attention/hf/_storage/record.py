@@ -19,7 +19,7 @@ from .. import _absorbed, _bloom, _models
 from . import absorbed as absorbed_record
 
 KEY = "quiet_attention"
-VERSION = 3
+VERSION = 4
 _NOTICE_START = "this model uses quiet attention"  # Format 1 ends it differently.
 NOTICE = f"{_NOTICE_START}: install quiet-attention, and run `import quiet_attention.hf` before loading it"
 # transformers refuses a value that it does not know under these keys, and quotes it.
@@ -200,7 +200,8 @@ _ENTRY = {
     "float32": BOOLEAN.optional(),  # Format 2 has it. Learned sinks are now always float32.
 }
 _ENTRY_OF_FORMAT_1 = {**_ENTRY, "learned_heads": integer(1, 2**16).or_null()}
-_SOFTMAX = {"calls": list_of(OBJECT), "bias": one_of(_bloom.FROM_THE_QUERY["bias"]).optional()}
+_CALLS = Field("a list of objects", lambda x: x == [] or list_of(OBJECT).fits(x))
+_SOFTMAX = {"calls": _CALLS, "bias": one_of(_bloom.FROM_THE_QUERY["bias"]).optional()}
 
 
 def read(record: Any) -> Record:
@@ -238,8 +239,6 @@ def _check_softmax(path: str, softmax: Any) -> None:
     """`_convert/softmax_layout.py` explains the keys."""
     for index, call in enumerate(fields.check(path, softmax, _SOFTMAX)["calls"]):
         fields.check(f"{path}.calls[{index}]", call, _call_table(call))
-    if not any(call["attends"] for call in softmax["calls"]):
-        raise fields.damaged(f"{path}.calls", "must hold one that attends")
 
 
 def _call_table(call: dict[str, Any]) -> dict[str, Field]:
@@ -251,4 +250,6 @@ def _call_table(call: dict[str, Any]) -> dict[str, Field]:
         return is_triple and all(a.fits(b) for a, b in zip(parts, x, strict=True)) and x[0] != call["dim"]
 
     heads = Field("a list of layouts", lambda x: isinstance(x, list) and all(map(is_layout, x)))
-    return {"ndim": integer(1), "dim": dim, "attends": BOOLEAN, "heads": heads.or_null()}
+    table = {"ndim": integer(1), "dim": dim, "attends": BOOLEAN, "heads": heads.or_null()}
+    site = Field("a string", lambda x: isinstance(x, str))
+    return {**table, "site": site.optional(), "product": BOOLEAN.optional()}  # These came with format 4.
