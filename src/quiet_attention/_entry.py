@@ -1,16 +1,21 @@
-"""`convert` and `revert`: they check their arguments, and choose the integration for the model's library."""
+"""`convert` and `revert`: they check their arguments, and choose the integration for the model's library.
 
+This is the top floor, and the only one that imports `hf`, which it does once a model needs it.
+"""
+
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import nn
 
-from ._convert.apply import integration_for
+from ._convert.apply import Integration
 from ._convert.convert import Where, convert_model
 from ._convert.request import Request
 from ._convert.revert import revert_model
 from ._core.checks import Backend, Sink, check_backend, check_flag
-from ._sinks import check_module_sink
+from ._core.patching import REPEAT, patch
+from ._sinks import LearnedSinks, check_module_sink, is_converted
 from ._trace.model_state import Batch
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -99,6 +104,40 @@ def revert(model: _Model) -> _Model:
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     revert_model(model, integration_for(model))
     return model
+
+
+def integration_for(model: nn.Module) -> Integration:
+    """Hugging Face's integration if the model has a part of theirs. Importing it patches their libraries."""
+    holders = (x for module in model.modules() for x in (module, vars(module).get("config")))
+    packages = {base.__module__.partition(".")[0] for cls in set(map(type, holders)) for base in cls.__mro__}
+    if packages.isdisjoint({"transformers", "diffusers", "peft"}):
+        return Integration()
+    from .hf._storage.integration import HUGGING_FACE
+
+    return HUGGING_FACE
+
+
+@patch("peft", "tuners.tuners_utils.BaseTuner.__init__")
+@patch("transformers.trainer", "Trainer.__init__")
+def _import_hf(original: Any, model: Any) -> Any:
+    """Converting a plain PyTorch module does not import `hf`, but training and saving need its patches."""
+    if "quiet_attention.hf" in sys.modules or not _holds_quiet_attention(model):
+        return original()
+    from . import hf  # noqa: F401
+
+    return REPEAT
+
+
+@patch("peft", "PeftModel.save_pretrained")
+@patch("transformers.modeling_utils", "PreTrainedModel.save_pretrained")
+@patch("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
+def _import_hf_before_saving(original: Any, self: Any) -> Any:
+    return _import_hf(original, self)
+
+
+def _holds_quiet_attention(model: object) -> bool:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return any(is_converted(x) or isinstance(x, LearnedSinks) for x in modules)
 
 
 def _request(sink: Any, learn_sink: bool, backend: Backend, has_example: bool) -> Request:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._core import compat
+from ._core import patching
 from ._core.checks import FLOATS, Backend, Sink, accumulation_dtype, check_floating, check_integer, check_sink
 
 
@@ -31,6 +31,13 @@ class Settings:
     only_sdpa: bool = False  # The block attends only through SDPA, so its softmax calls are left alone.
     owns_sinks: bool = False  # The block had `LearnedSinks` before `convert`, so `revert` must leave them.
     reads_text: bool = True  # False in a vision or audio tower, to which the text's offsets do not apply.
+
+    def __post_init__(self) -> None:
+        patching.start()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        patching.start()
 
 
 def settings_of(module: nn.Module) -> Settings | None:
@@ -89,19 +96,15 @@ class LearnedSinks(nn.Module):
         with torch.inference_mode(False):  # A parameter made in that mode could never be trained.
             self.weight = nn.Parameter(torch.empty(num_heads, device=device, dtype=dtype))
         self.reset_parameters()
+        patching.start()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        patching.start()
         if "num_heads" not in state:  # Version 0.1.0 did not store it.
             self.num_heads = len(self.weight)
         if self.weight.itemsize < 4:  # Versions before 0.3.0 let the logits be cast.
             self.weight.data = self.weight.data.float()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `fully_shard` sets this attribute on each module that it takes, and has no hook that would say so.
-        if name == "_is_fsdp_managed_module" and self.weight.requires_grad:
-            _check_fsdp_group(compat.fsdp_group())
-        super().__setattr__(name, value)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -144,17 +147,6 @@ class LearnedSinks(nn.Module):
 
     def extra_repr(self) -> str:
         return str(self.num_heads)
-
-
-def _check_fsdp_group(parameters: list[nn.Parameter]) -> None:
-    """FSDP would refuse this at the first forward pass, and would not say why the dtypes differ."""
-    if halves := {x.dtype for x in parameters if x.requires_grad and x.itemsize < 4}:
-        raise ValueError(
-            f"fully_shard needs one dtype among the parameters that it trains together, got {halves.pop()} "
-            "weights and learned sinks, which are always float32. Keep the model in float32 and pass "
-            "mp_policy=MixedPrecisionPolicy(param_dtype=...), or first call fully_shard on each "
-            "quiet_attention.LearnedSinks module"
-        )
 
 
 def sink_parameters(model: nn.Module) -> list[nn.Parameter]:

@@ -264,7 +264,7 @@ def mixed():
     [
         ((), GONE, "quiet_attention is missing"),
         ((), [], "quiet_attention must be an object"),
-        (("format_version",), 4, "format_version 4"),
+        (("format_version",), 5, "format_version 5"),
         (("format_version",), True, "format_version must"),
         (("modules",), None, r"\.modules must"),
         (("modules",), {FIXED: None, LEARNED: None}, r"\.modules must"),

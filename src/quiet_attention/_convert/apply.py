@@ -1,15 +1,12 @@
 """Changes a model's modules as their entries say. `convert` and the loading of a saved model end here."""
 
 import contextlib
-import importlib
-import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core.patching import REPEAT, patch
 from .._sinks import LearnedSinks, Settings, add_learned_sinks, is_converted, learns_sink
 from .._trace.model_state import snapshot
 from .kinds import Block, Kind, Multihead
@@ -50,38 +47,6 @@ class Integration:
 
     def uninstall(self, model: nn.Module) -> None:
         """Undo `install`."""
-
-
-def integration_for(model: nn.Module) -> Integration:
-    """Hugging Face's integration if the model has a part of theirs. Importing it patches their libraries."""
-    holders = (x for module in model.modules() for x in (module, vars(module).get("config")))
-    packages = {base.__module__.partition(".")[0] for cls in set(map(type, holders)) for base in cls.__mro__}
-    if packages.isdisjoint({"transformers", "diffusers", "peft"}):
-        return Integration()
-    integration: Integration = importlib.import_module("quiet_attention.hf._integration").HUGGING_FACE
-    return integration
-
-
-@patch("peft", "tuners.tuners_utils.BaseTuner.__init__")
-@patch("transformers.trainer", "Trainer.__init__")
-def _import_hf(original: Any, model: Any) -> Any:
-    """Converting a plain PyTorch module does not import `hf`, but training and saving need its patches."""
-    if "quiet_attention.hf" in sys.modules or not _holds_quiet_attention(model):
-        return original()
-    importlib.import_module("quiet_attention.hf")
-    return REPEAT
-
-
-@patch("peft", "PeftModel.save_pretrained")
-@patch("transformers.modeling_utils", "PreTrainedModel.save_pretrained")
-@patch("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
-def _import_hf_before_saving(original: Any, self: Any) -> Any:
-    return _import_hf(original, self)
-
-
-def _holds_quiet_attention(model: object) -> bool:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return any(is_converted(x) or isinstance(x, LearnedSinks) for x in modules)
 
 
 def apply(model: nn.Module, entries: dict[nn.Module, Entry], integration: Integration) -> None:

@@ -313,14 +313,6 @@ def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
 
 
-def fsdp_group() -> list[torch.nn.Parameter]:
-    """The parameters that a running call of `fully_shard` has put into one group, or none."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "fully_shard":
-        frame = frame.f_back
-    return [] if frame is None else list(frame.f_locals.get("params", ()))
-
-
 def in_compiled_code() -> bool:
     """Whether this thread is inside a call of something that `torch.compile` returned."""
     frames = traceback.walk_stack(inspect.currentframe())

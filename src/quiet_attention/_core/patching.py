@@ -1,4 +1,7 @@
-"""Wraps a method of another library, in a way that survives a release in which that method has changed."""
+"""Wraps a method of another library, in a way that survives a release in which that method has changed.
+
+Importing the library changes no other one: patches are only noted until `start` is called.
+"""
 
 import functools
 import importlib.abc
@@ -25,7 +28,7 @@ _waiting: dict[str, list[Patch]] = {}
 
 
 def patch(module: str, name: str) -> Callable[[Replacement], Replacement]:
-    """Wrap `name`, a function or a "Class.method" of `module`, now or when someone imports that module.
+    """Wrap `name`, a function or a "Class.method" of `module`, once `start` has run and it is imported.
 
     The decorated function replaces it. Its first parameter receives a function that makes the original call,
     and whose keywords override that call's arguments. Its other parameters receive the original's arguments
@@ -38,13 +41,22 @@ def patch(module: str, name: str) -> Callable[[Replacement], Replacement]:
     def register(replacement: Replacement) -> Replacement:
         new = Patch(module, name, replacement)
         PATCHES[new] = False
-        if module in sys.modules:
+        if _FINDER in sys.meta_path and module in sys.modules:
             _apply(new)
         else:  # Importing the module now would take seconds, and the user may never need it.
             _waiting.setdefault(module, []).append(new)
         return replacement
 
     return register
+
+
+def start() -> None:
+    """Let the patches take effect. This is called as a quiet module is made or unpickled, and by `hf`."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+        for module in _waiting.keys() & sys.modules.keys():
+            for target in _waiting.pop(module, []):
+                _apply(target)
 
 
 def require(feature: str, *replacements: Replacement) -> None:
@@ -102,9 +114,10 @@ class _PatchingFinder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in _waiting:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
+        # A finder or a loader in the style from before Python 3.4 lacks these two methods.
+        finders = [x for x in sys.meta_path if x is not self and hasattr(x, "find_spec")]
+        spec = next(filter(None, (x.find_spec(name, path, target) for x in finders)), None)
+        if spec is not None and spec.loader is not None and hasattr(spec.loader, "exec_module"):
             original_exec_module = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
@@ -116,4 +129,4 @@ class _PatchingFinder(importlib.abc.MetaPathFinder):
         return spec
 
 
-sys.meta_path.insert(0, _PatchingFinder())
+_FINDER = _PatchingFinder()

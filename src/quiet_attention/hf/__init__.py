@@ -1,7 +1,7 @@
 """Hugging Face transformers. This is the only package that imports it.
 
 `_interface.py` is the attention function, and registers it as `attn_implementation="fused_sinks"`. `convert`
-enters at `_integration.py`. Saving and loading enter at `_patches/`, and do their work in `_storage/`.
+enters at `_storage/integration.py`. Saving and loading enter at `_patches/`, and work in `_storage/`.
 """
 
 try:
@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("quiet_attention.hf needs transformers: install the 'hf' extra") from error
 
 from .. import _moved
+from .._core import patching as _patching
 from . import _converted, _patches  # noqa: F401
 from ._absorb.absorb import absorb
 from ._absorb.attention import converted_or_absorbed
@@ -20,5 +21,6 @@ from ._storage.loading import from_pretrained
 
 __all__ = ["SinkModelReport", "absorb", "export", "from_pretrained", "to_sink_model"]
 
+_patching.start()
 _converted.register(converted_or_absorbed)
 _moved.keep_old_paths(__name__)

@@ -11,20 +11,21 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ..._convert.apply import all_or_nothing
+from ..._convert.convert import convert_model
 from ..._convert.heads import has_builtin_sinks
+from ..._convert.request import Request
 from ..._core import events
 from ..._core.call import Call
 from ..._core.checks import check_integer
 from ..._core.distributed import is_dtensor
-from ..._entry import convert
 from ..._sinks import is_converted, settings_of
 from ..._trace.model_state import plain_evaluation
 from ..._trace.stack import running_module
 from .. import _absorbed, _models, _rotary
 from .._absorbed import Absorbed, StoredKeys
-from .._integration import HUGGING_FACE
 from .._rotary import Rotation
 from .._storage import absorbed as _record
+from .._storage.integration import HUGGING_FACE
 from . import prefix as _prefix
 
 _Model = TypeVar("_Model", bound=PreTrainedModel)
@@ -200,7 +201,7 @@ def _use_quiet_attention(model: Any) -> None:
         return
     try:
         has_sinks = all(map(has_builtin_sinks, filter(_models.uses_interface, model.modules())))
-        convert(model) if has_sinks else convert(model, sink=-math.inf)
+        convert_model(model, HUGGING_FACE, Request(sink=None if has_sinks else -math.inf))
     except ValueError as error:
         raise _Refusal(str(error)) from error
 

@@ -12,14 +12,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..._convert.apply import Entry, all_or_nothing, apply, integration_for, weight_like
+from ..._convert.apply import Entry, all_or_nothing, apply, weight_like
+from ..._convert.convert import convert_model
 from ..._convert.heads import has_builtin_sinks
-from ..._convert.kinds import Block
-from ..._entry import convert
+from ..._convert.request import Request
 from ..._sinks import LearnedSinks, holds_converted, settings_of
 from .. import _absorbed, _models
 from . import absorbed as absorbed_record
 from . import checks, record
+from .integration import HUGGING_FACE
 from .record import Record
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -73,7 +74,8 @@ def from_pretrained(auto_class: Any, name_or_path: _Path, **kwargs: Any) -> Any:
             f"name_or_path must be a converted model, got {str(name_or_path)!r}, whose config lacks "
             f"{record.KEY!r}: load a stock model as usual, and convert it"
         )
-    convert(model)  # Every layer has sinks of its own, so the converted model was saved as a stock one.
+    # Every layer has sinks of its own, so the converted model was saved as a stock one.
+    convert_model(model, HUGGING_FACE, Request())
     return loaded
 
 
@@ -121,10 +123,9 @@ def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
     entries = {
         module: entry for part, saved in records.items() for module, entry in _match_entries(part, saved)
     }
-    integration = integration_for(model)
     with all_or_nothing(model):
         try:
-            apply(model, entries, integration)
+            apply(model, entries, HUGGING_FACE)
         except ValueError as error:
             raise ValueError(f"the saved {record.KEY}.modules does not fit the model: {error}") from error
         for part, saved in records.items():
@@ -132,7 +133,7 @@ def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
                 absorbed_record.rebuild(part, saved.absorbed)
                 for module in _absorbed.attention_modules(part):
                     module.get_submodule("sink_keys").to(weight_like(module, torch.empty(0)))
-                integration.install(model)  # This writes the prefix into the configs' records.
+                HUGGING_FACE.install(model)  # This writes the prefix into the configs' records.
 
 
 def _match_entries(model: nn.Module, saved: Record) -> list[tuple[nn.Module, Entry]]:
@@ -162,8 +163,7 @@ def restore_or_check(model: nn.Module, saved: Record, source: str, *, may_conver
         return
     # Some architectures pick the class of their attention by the implementation.
     implementation, modules = record.stock_implementation(model), record.named_modules(model)
-    kind_of = integration_for(model).kind_of
-    has_blocks = any(isinstance(kind_of(modules[x]), Block) for x in saved.modules if x in modules)
+    has_blocks = any(HUGGING_FACE.is_block(modules[x]) for x in saved.modules if x in modules)
     if has_blocks and saved.implementation not in (None, implementation):
         raise ValueError(
             f"{source} is of a quiet model that ran with attn_implementation={saved.implementation!r}, "

@@ -5,11 +5,11 @@ from dataclasses import replace
 from torch import nn
 from transformers import PreTrainedModel
 
-from .._convert.apply import Integration
-from .._convert.kinds import Kind
-from .._sinks import Settings, is_converted
-from . import _absorbed, _bloom, _models
-from ._storage import record
+from ..._convert.apply import Integration
+from ..._convert.kinds import Kind
+from ..._sinks import Settings, is_converted
+from .. import _absorbed, _bloom, _models
+from . import record
 
 
 class _InterfaceKind(Kind):
