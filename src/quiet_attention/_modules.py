@@ -28,6 +28,7 @@ from ._core.options import Options
 from ._core.prepare import prepare
 from ._sinks import LearnedSinks, Settings, add_learned_sinks, check_module_sink, current_sink, learns_sink
 from ._softmax import softmax1
+from ._state_dict import entry_name, update_entry
 
 _STATICALLY_QUANTIZED_LINEAR = "torch.ao.nn.quantized.modules.linear"
 
@@ -153,6 +154,7 @@ class QuietAttention(nn.MultiheadAttention):
                 "write to its sinks.weight under torch.no_grad()"
             )
         self._quiet.sink = check_module_sink(sink, self.num_heads)
+        update_entry(self)
 
     @property
     def backend(self) -> Backend:
@@ -162,6 +164,12 @@ class QuietAttention(nn.MultiheadAttention):
     def backend(self, backend: Backend) -> None:
         check_backend(backend)
         self._quiet.backend = backend
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Take the state dict of a module that `convert` gave this sink. torch passes a copy of it."""
+        if (name := entry_name(self)) and name not in self._buffers:
+            state_dict.pop(prefix + name, None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _disable_fast_path(self) -> None:
         if _keep_forward not in self._forward_pre_hooks.values():

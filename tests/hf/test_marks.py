@@ -24,7 +24,9 @@ def test_each_layer_has_a_weight_that_torch_itself_refuses(tmp_path):
     model = trained(sink=1.0)
     model.save_pretrained(tmp_path)
     weights, own = load_file(tmp_path / "model.safetensors"), model.state_dict()
-    assert own.keys() == build("llama").state_dict().keys()
+    assert own.keys() - build("llama").state_dict().keys() == {
+        f"model.layers.{i}.self_attn.needs_quiet_attention_convert_with_sink_1" for i in range(2)
+    }
     assert all(torch.equal(weights[key].flatten(), x.flatten()) for key, x in own.items())
     for index, layer in enumerate(build("llama").model.layers):
         part = {key.removeprefix(f"model.layers.{index}."): x for key, x in weights.items()}
@@ -119,7 +121,7 @@ def test_weights_that_another_program_wrote_from_the_quiet_model(tmp_path):
 def test_a_damaged_label_is_named(tmp_path):
     trained().save_pretrained(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
-    cut = {key: (x[:9] if x.dtype == torch.uint8 else x).clone() for key, x in weights.items()}
+    cut = {key: (x[:9] if "quiet attention" in key else x).clone() for key, x in weights.items()}
     save_file(cut, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="label is not JSON"):
         load(tmp_path)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _state_dict
+from .._modules import QuietAttention
 from .._sinks import LearnedSinks, Settings, add_learned_sinks, is_converted, learns_sink
 from .._trace.model_state import snapshot
+from .heads import has_builtin_sinks
 from .kinds import Block, Kind, Multihead
 
 
@@ -60,9 +63,14 @@ def apply(model: nn.Module, entries: dict[nn.Module, Entry], integration: Integr
             if settings.left_out:
                 vars(module)["_quiet"] = settings
                 continue
+            # The code that built a `QuietAttention` says so itself, and a layer keeps sinks of its own.
+            keeps_sinks = has_builtin_sinks(module) and not integration.is_block(module)
+            if not (isinstance(module, QuietAttention) or keeps_sinks):
+                _state_dict.add_hooks(module)
             integration.kind_of(module).apply(module, settings)
             if heads and not learns_sink(module):
                 add_learned_sinks(module, heads, settings.sink, weight_like(module, fallback))
+            _state_dict.update_entry(module)
         integration.install(model)
 
 

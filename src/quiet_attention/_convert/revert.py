@@ -3,6 +3,7 @@
 from torch import nn
 
 from .._sinks import is_converted, settings_of
+from .._state_dict import remove_entry, remove_hooks
 from .apply import Integration, all_or_nothing
 from .find import CLEARED
 from .kinds import Kind
@@ -19,6 +20,8 @@ def revert_model(model: nn.Module, integration: Integration) -> None:
     with all_or_nothing(model):
         for module, kind in kinds.items():
             kind.undo(module)
+            remove_entry(module)
+            remove_hooks(module)
         integration.uninstall(model)
         for module in model.modules():
             vars(module).pop(CLEARED, None)

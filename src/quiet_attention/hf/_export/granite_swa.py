@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._sinks import current_sink, is_converted
+from ..._state_dict import is_entry
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "phi3": "Phi-3", "granite": "Granite"}
 
@@ -55,7 +56,7 @@ def rewrite(
     weights = {
         name: weight
         for name, weight in model.state_dict().items()
-        if ".self_attn.sinks." not in name and ".self_attn.sink_keys." not in name
+        if ".self_attn.sinks." not in name and ".self_attn.sink_keys." not in name and not is_entry(name)
     }
     heads, groups = config["num_attention_heads"], config["num_key_value_heads"]
     head_dim = config["head_dim"]

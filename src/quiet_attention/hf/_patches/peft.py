@@ -6,6 +6,7 @@ import torch
 
 from ..._core.patching import patch, require
 from ..._sinks import holds_converted
+from ..._state_dict import entries_of, remove_entry, update_entry
 from .. import _absorbed
 from .._absorb.absorb import absorb_again
 from .._storage import adapters, marks, record
@@ -118,7 +119,10 @@ def set_weights(original: Any, model: Any, peft_model_state_dict: Any, adapter_n
         wrappers = {k: x for k, x in sink_wrappers(model).items() if adapter_name in x.modules_to_save}
         starts = {f"{name}.weight": x.original_module.weight.detach().clone() for name, x in wrappers.items()}
         weights = {**starts, **weights} if starts else weights
-    return original(peft_model_state_dict=weights)
+    # peft wants every key of a module in `modules_to_save`, and a stock or older adapter has no entries.
+    own = f".modules_to_save.{adapter_name}."
+    entries = {key.replace(own, "."): x for key, x in entries_of(model).items() if own in key}
+    return original(peft_model_state_dict={**entries, **weights} if entries else weights)
 
 
 @patch("peft.utils.hotswap", "hotswap_adapter_from_state_dict")
@@ -133,11 +137,23 @@ def hotswap(original: Any, model: Any, state_dict: Any, adapter_name: str, confi
 
 
 @patch("accelerate.utils.fsdp_utils", "save_fsdp_model")
-@patch("accelerate.utils.fsdp_utils", "load_fsdp_model")
 def fsdp_checkpoint(original: Any) -> Any:
     """A sharded checkpoint is read into the adapter's own weights, so their names and shapes must agree."""
     with adapters.without_marks():
         return original()
+
+
+@patch("accelerate.utils.fsdp_utils", "load_fsdp_model")
+def load_fsdp_checkpoint(original: Any, fsdp_plugin: Any, model: Any) -> Any:
+    """A sharded checkpoint must hold every key that the model has, and an older one has no entries."""
+    modules = list(model.modules()) if "SHARDED" in str(fsdp_plugin.state_dict_type) else []
+    for module in modules:
+        remove_entry(module)
+    try:
+        return fsdp_checkpoint(original)
+    finally:
+        for module in modules:
+            update_entry(module)
 
 
 @patch("peft", "LoraModel.subtract_mutated_init")

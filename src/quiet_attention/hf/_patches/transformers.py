@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._core.patching import patch, require
+from ..._state_dict import entries_of
 from .. import _converted
 from .._storage import adapters, checks, loading, marks, record, saving
 
@@ -128,4 +129,7 @@ def _weights_to_load(model: Any, state_dict: Any, load_config: Any) -> Any:
         checks.check_marked(model, state_dict, load_config.pretrained_model_name_or_path)
         marks.check_shards(labels)
     checks.check_labels(model, labels)
+    if entries := entries_of(model):  # Older weights lack these, and others may have them under a prefix.
+        names = {key.rpartition(".")[2] for key in entries}
+        return {key: x for key, x in weights.items() if key.rpartition(".")[2] not in names} | entries
     return weights

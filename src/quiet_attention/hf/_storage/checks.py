@@ -51,7 +51,9 @@ def _in_words(saved: Record | None) -> dict[str, str]:
 def check_labels(model: nn.Module, labels: list[dict[str, Any]]) -> None:
     """Raise unless the model is converted as the labels of the weights that it is about to get say."""
     own_type = getattr(vars(model).get("config"), "model_type", None)
-    for label in labels:
+    for index, label in enumerate(labels):
+        if index and label["parts"] == labels[index - 1]["parts"]:
+            continue  # The shards of one save all hold the same records.
         # The model may be one tower of the model that was saved.
         parts = [x for x in label["parts"] if x["model_type"] == own_type] or label["parts"][:1]
         problems = [difference(model, x["record"] and record.read(x["record"])) for x in parts]

@@ -1,13 +1,16 @@
 """What `convert` and `revert` do for a model that has a Hugging Face part."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..._convert.apply import Integration
+from ..._convert.heads import has_builtin_sinks
 from ..._convert.kinds import Kind
-from ..._sinks import Settings, is_converted
+from ..._sinks import Settings, is_converted, learns_sink
+from ..._state_dict import update_entry
 from .. import _absorbed, _bloom, _models
 from . import record
 
@@ -17,6 +20,17 @@ class _InterfaceKind(Kind):
 
     def takes(self, module: nn.Module) -> bool:
         return _models.uses_interface(module)
+
+    def undo(self, module: nn.Module) -> None:
+        vars(module).pop("extra_repr", None)
+        super().undo(module)
+
+
+def _show_sink(module: nn.Module) -> None:
+    """The module keeps its class, so it gets an `extra_repr` of its own, in a form that pickles."""
+    sink = "learned" if learns_sink(module) or has_builtin_sinks(module) else vars(module)["_quiet"].sink
+    parts = filter(None, (type(module).extra_repr(module), f"sink={sink}"))
+    vars(module)["extra_repr"] = partial(str, ", ".join(parts))
 
 
 class _HuggingFace(Integration):
@@ -42,6 +56,9 @@ class _HuggingFace(Integration):
 
     def install(self, model: nn.Module) -> None:
         _models.install(model)
+        for module in filter(_models.uses_interface, filter(is_converted, model.modules())):
+            _show_sink(module)
+            update_entry(module)  # Absorbing comes here too, and changes a module whose sink is -inf.
         models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         # Several models may share a config. Its record is that of the outermost.
         for outermost in {id(x.config): x for x in reversed(models)}.values():

@@ -47,7 +47,8 @@ def add(weights: Mapping[str, Any], file: str, parts: list[dict[str, Any]]) -> d
     # The label's name starts with a weight's. So it is unique among shards, and survives code that picks
     # tensors by name, as diffusers picks those with "lora".
     name = f"{min(chosen.values() or weights, default='')}: {NOTICE}"
-    return {**weights, **marked, name: torch.tensor(list(text), dtype=torch.uint8, device="cpu")}
+    # Its bytes are stored as floats, so that a mean or a `lerp` of saved weights leaves it as it is.
+    return {**weights, **marked, name: torch.tensor(list(text), dtype=torch.float32, device="cpu")}
 
 
 def is_label(key: object) -> bool:

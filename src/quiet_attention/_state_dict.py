@@ -1,0 +1,86 @@
+"""The entry by which a converted module's state dict says that it is one.
+
+The entry is a buffer that holds a zero, and its name says which sink the module has. So any loader that
+checks its keys refuses another conversion, and no cast or average of the values can change what it says.
+"""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._sinks import learns_sink
+
+_START = "needs_quiet_attention_convert_with_"
+
+
+def is_entry(key: str) -> bool:
+    return key.rpartition(".")[2].startswith(_START)
+
+
+def entries_of(model: nn.Module) -> dict[str, Tensor]:
+    """The model's entries by their keys, for a loader that would miss them in older weights."""
+    named = model.named_buffers(remove_duplicate=False)
+    return {key: torch.zeros((), device="cpu") for key, _ in named if is_entry(key)}
+
+
+def entry_name(module: Any) -> str | None:
+    """The name of a quiet module's entry, or None if the module computes what the stock one does."""
+    if learns_sink(module):
+        return f"{_START}learn_sink"
+    sink = module._quiet.sink
+    # Six digits are the same in float32 and in float64. Adding zero takes the sign off -0.0.
+    values = [f"{x + 0.0:g}" for x in (sink.tolist() if isinstance(sink, Tensor) else [sink])]
+    if len(set(values)) > 1:
+        return f"{_START}sink_for_each_head_{zlib.crc32(' '.join(values).encode()):08x}"
+    stock = 0.0 if isinstance(module, nn.MultiheadAttention) and module.add_zero_attn else -math.inf
+    if float(values[0]) == stock and "sink_keys" not in module._modules:
+        return None
+    return f"{_START}sink_" + values[0].replace("-", "minus_").replace("+", "").replace(".", "_point_")
+
+
+def add_hooks(module: nn.Module) -> None:
+    """From now on, `update_entry` keeps an entry in this module."""
+    if write_entry not in module._state_dict_pre_hooks.values():
+        module.register_state_dict_pre_hook(write_entry)
+        module.register_load_state_dict_pre_hook(read_entry)
+
+
+def update_entry(module: nn.Module) -> None:
+    """Name the entry for the module's present sink. A module without the hooks gets none."""
+    remove_entry(module)
+    if write_entry in module._state_dict_pre_hooks.values() and (name := entry_name(module)):
+        like = next((x for x in module.parameters() if x.is_floating_point() and x.itemsize > 1), None)
+        # On the meta device the entry would stay empty, since stock weights have nothing to fill it with.
+        device = "cpu" if like is None or like.is_meta else like.device
+        with torch.inference_mode(False):  # A tensor that was made in that mode could not be loaded into.
+            module.register_buffer(name, torch.zeros((), device=device, dtype=getattr(like, "dtype", None)))
+
+
+def remove_entry(module: nn.Module) -> None:
+    for name in list(filter(is_entry, module._buffers)):
+        delattr(module, name)
+
+
+def remove_hooks(module: Any) -> None:
+    for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
+        # torch keeps a hook for loading inside a wrapper.
+        for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in (write_entry, read_entry)]:
+            del hooks[key]
+
+
+def write_entry(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """A hook, which pickles name. `to_empty` leaves any value in a buffer, and NaN would equal nothing."""
+    for name, buffer in module.named_buffers(recurse=False):
+        if is_entry(name) and not buffer.is_inference():
+            buffer.zero_()
+
+
+def read_entry(module: nn.Module, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
+    """A hook, which pickles name. It supplies a missing entry, in torch's own copy of the dict."""
+    device = next((x.device for x in state_dict.values() if isinstance(x, Tensor)), None)
+    for name, buffer in module.named_buffers(recurse=False):
+        if is_entry(name):
+            state_dict.setdefault(prefix + name, torch.zeros_like(buffer, device=device))
