@@ -593,6 +593,8 @@ def cost_of_a_pass(implementation, length, threads):
     for weight in model.parameters():  # The weights are mapped from their file, and count once they are read.
         weight.amax()
     model(tokens[:, :64])
+    with open("/proc/self/clear_refs", "w") as file:  # This forgets the peak that loading reached.
+        file.write("5")
     before, start = resident_peak(), time.process_time()
     model(tokens[:, :length])
     return time.process_time() - start, (resident_peak() - before) / 1024

@@ -20,12 +20,19 @@ SINKS = [0.0, 2.0, -2.0, 2.001, 1e-7, 1e7, torch.tensor([0.0, 1.0]), torch.tenso
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
+class Fused(Attention):
+    def forward(self, x):
+        return x + nn.functional.scaled_dot_product_attention(*self.heads(x), is_causal=True).transpose(
+            1, 2
+        ).flatten(2)
+
+
 def multihead(**options):
     return randomised(nn.MultiheadAttention(8, 2, batch_first=True, **options))
 
 
 def block():
-    return randomised(Attention())
+    return randomised(Fused())
 
 
 def entries(model):

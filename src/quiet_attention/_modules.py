@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ._attention import prepare_and_dispatch
 from ._backends import attend_with_weights
 from ._cache import KVCache
-from ._core import compat
+from ._core import compat, position_bias
 from ._core.call import SinkKeys
 from ._core.checks import (
     Backend,
@@ -60,7 +60,7 @@ class Softmax1(nn.Module):
         return f"dim={self.dim}"
 
 
-def _keep_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
+def _keep_forward(module: nn.Module, *arguments: Any) -> None:
     """A forward pre-hook that does nothing. Pickled modules refer to it by this name.
 
     In inference `nn.TransformerEncoderLayer` reads its attention's weights and runs ordinary softmax
@@ -259,6 +259,12 @@ class QuietAttention(nn.MultiheadAttention):
         is_causal, query_offset = resolve_causality(q, k, attn_mask, is_causal, query_offset)
         diagonal = (query_offset or 0) if is_causal else None
         mask, padding = additive_masks(attn_mask, key_padding_mask, q, k.shape[2], batched, diagonal, cached)
+        if (
+            self._quiet.bias_is_unchecked
+            and attn_mask is not None
+            and not (is_causal and attn_mask.ndim == 2)
+        ):
+            position_bias.check_once(self, attn_mask, attn_mask.shape[-2], attn_mask.shape[-1], is_causal)
         evicted = 0  # The number of keys that have left the window, and so the cache.
         if cache is not None:
             held = cache._appended(k, v, padding)

@@ -5,7 +5,10 @@ from types import ModuleType
 
 # For each package: a module that pickles name, a name in it, and where that is now.
 _MOVED = {
-    "quiet_attention": [("_adopt", "_blank", "_convert.kinds.blank")],
+    "quiet_attention": [
+        ("_adopt", "_blank", "_convert.kinds.blank"),
+        ("_convert.position_bias", "check_first_mask", "_modules._keep_forward"),
+    ],
     "quiet_attention.hf": [
         ("_interface", "still_quiet", "_converted.still_quiet"),
         ("_interface", "pass_on_output_attentions", "_converted.pass_on_output_attentions"),

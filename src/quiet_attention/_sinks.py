@@ -18,17 +18,15 @@ from ._core.checks import FLOATS, Backend, Sink, accumulation_dtype, check_float
 
 @dataclass
 class Settings:
-    """Pickles store these fields by name. Rename none, and give a new one a default for old pickles."""
+    """Pickles store these fields by name. Give a new one a default, for old pickles."""
 
     sink: Sink = 0.0  # The fixed sink, or the value that the learned sinks started at.
     backend: Backend = "auto"
     left_out: bool = False  # The module keeps ordinary softmax.
     by_where: bool = False  # It is left out because `convert(where=...)` excluded it.
-    softmax: dict[str, Any] | None = None  # For hand-written attention, which softmax call it is, as JSON.
-    has_attended: bool = False  # The block is known to hold attention, so a pass without any is no error.
-    is_new: bool = False  # `convert` has just made this module, and has yet to check its first mask.
+    softmax: dict[str, Any] | None = None  # For a block, which of its softmax calls are attention, as JSON.
+    bias_is_unchecked: bool = False  # `convert` has made this module, and has yet to see a position bias.
     applies_sink: bool = False  # The block calls `apply_sink` itself, so it may call any kernel.
-    only_sdpa: bool = False  # The block attends only through SDPA, so its softmax calls are left alone.
     owns_sinks: bool = False  # The block had `LearnedSinks` before `convert`, so `revert` must leave them.
     reads_text: bool = True  # False in a vision or audio tower, to which the text's offsets do not apply.
 
@@ -36,7 +34,7 @@ class Settings:
         patching.start()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"bias_is_unchecked": state.get("is_new", False), **state})  # Its name in 0.3.0.
         patching.start()
 
 

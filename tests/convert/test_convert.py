@@ -39,7 +39,8 @@ def test_converts_in_place_and_keeps_everything_else(training):
     assert convert(convert(model)) is model
     assert model.shared is model.layers[0].self_attn and type(model.shared) is QuietAttention
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    assert keys == list(model.state_dict()) and torch.equal(state, torch.get_rng_state())
+    assert keys == [x for x in model.state_dict() if "needs_quiet_attention" not in x]
+    assert torch.equal(state, torch.get_rng_state())
     assert all(module.training == training for module in model.modules())
     with torch.no_grad():
         assert_near(model(x), expected)
@@ -100,9 +101,31 @@ class Tagged(nn.MultiheadAttention):
         return "kept"
 
 
-class OwnForward(nn.MultiheadAttention):
+class SelfOnly(nn.MultiheadAttention):
     def forward(self, x):
         return super().forward(x, x, x)[0]
+
+
+class OwnForward(nn.MultiheadAttention):
+    def forward(self, x):
+        return nn.MultiheadAttention.forward(self, x, x, x)[0]
+
+
+class Headless(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+class Rotary(QuietAttention):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def test_a_subclass_whose_forward_calls_the_stock_one():
+    stock, x = SelfOnly(8, 2, batch_first=True).double(), sample()
+    module = pickle.loads(pickle.dumps(convert(copy.deepcopy(stock), sink=1.0)))
+    assert_near(module(x), by_oracle(stock, x, sink=1.0))
+    assert torch.equal(revert(module)(x), stock(x))
 
 
 def test_subclasses_and_parametrizations_are_kept():
@@ -121,13 +144,15 @@ def test_subclasses_and_parametrizations_are_kept():
 @pytest.mark.parametrize(
     ("last", "options", "error", "message"),
     [
-        (OwnForward(8, 2), {}, ValueError, r"1 \(OwnForward\).*forward of its own"),
+        (OwnForward(8, 2), {}, ValueError, r"1 \(OwnForward\).*in its own way"),
+        (Rotary(8, 2), {}, ValueError, r"1 \(Rotary\).*in its own way"),
         (nn.MultiheadAttention(8, 4), {"sink": torch.zeros(2)}, ValueError, r"sink.*\(4,\)"),
         (nn.ReLU(), {"where": lambda name, module: False}, ValueError, "where left out all 1"),
         (nn.ReLU(), {"where": "0"}, TypeError, "where.*'0'"),
         (nn.ReLU(), {"blocks": nn.ReLU}, TypeError, "blocks.*ReLU"),
         (nn.ReLU(), {"blocks": (nn.Tanh,)}, ValueError, "blocks lists Tanh"),
-        (nn.ReLU(), {"blocks": (nn.ReLU,), "learn_sink": True}, ValueError, "number of heads"),
+        (nn.ReLU(), {"blocks": (nn.ReLU,)}, ValueError, "shows no call of SDPA"),
+        (Headless(), {"blocks": (Headless,), "learn_sink": True}, ValueError, "number of heads"),
         (nn.ReLU(), {"sink": None}, TypeError, "sink.*None"),
         (nn.ReLU(), {"backend": "x"}, ValueError, "backend.*'x'"),
     ],
@@ -323,28 +348,6 @@ def test_nested_blocks_add_one_sink(blocks):
 def test_a_checkpoint_inside_a_block_raises(reentrant):
     with pytest.raises(RuntimeError, match="checkpoints its attention"):
         convert(Outer(reentrant), blocks=(Outer,))(sample().requires_grad_())
-
-
-def test_a_block_that_never_calls_sdpa_raises():
-    model = stack()
-    model[1].fused = False
-    with pytest.raises(RuntimeError, match=r"Attention is converted.*did not call"):
-        model(sample())
-    assert len(verify(model[0], sample())) == 1
-
-
-class Skipping(Attention):
-    def forward(self, x, skip=False):
-        return x if skip else super().forward(x)
-
-
-def test_a_block_may_skip_its_attention_but_not_go_back_to_softmax():
-    block, x = convert(Skipping().double(), blocks=(Skipping,)), sample()
-    block(x)
-    assert block(x, skip=True) is x
-    block.fused = False
-    with pytest.raises(RuntimeError, match="did not call"):
-        block(x)
 
 
 def test_where_cannot_spare_a_block_inside_a_converted_one():

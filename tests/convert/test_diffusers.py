@@ -33,9 +33,10 @@ def test_a_processor_that_writes_its_softmax_out(diffusers, monkeypatch):
     assert_near(module(x), expected)
     for each in (module, stock):
         each.set_processor(processors.AttnProcessor())
-    with pytest.raises(RuntimeError, match="still ordinary"):
-        module(x)
-    with pytest.raises(ValueError, match=r"written out.*example="):
+    assert_near(module(x), expected)
+    module.set_attention_slice(1)
+    assert_near(module(x), expected)
+    with pytest.raises(ValueError, match=r"(?s)written out.*example="):
         convert(stock)
     assert_near(convert(stock, example=x)(x), expected)
 

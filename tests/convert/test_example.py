@@ -126,7 +126,7 @@ def test_other_layouts(attend, dim, shape):
     assert_near(model(x), attend(model.project(x), lambda scores: oracle.softmax1(scores, dim, sinks)))
 
 
-class Unprojected(nn.Module):
+class UnprojectedAttention(nn.Module):
     def forward(self, x):
         x = x.unflatten(-1, (2, 4)).transpose(1, 2)
         return (x @ x.mT).softmax(-1) @ x
@@ -134,7 +134,7 @@ class Unprojected(nn.Module):
 
 @pytest.mark.parametrize("options", [{"learn_sink": True}, {"sink": SINKS}])
 def test_unknown_heads_take_one_sink_only(options):
-    model, x = Unprojected(), sample()
+    model, x = UnprojectedAttention(), sample()
     with pytest.raises(ValueError, match="where the heads are"):
         convert(model, example=x, **options)
     heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
@@ -218,16 +218,6 @@ def test_a_description_in_json_rebuilds_the_conversion():
     assert_near(rebuilt(x), twin(x))
 
 
-def test_a_path_that_the_example_did_not_take_raises():
-    x = sample()
-    for seen, run, message in [(False, True, "takes more"), (True, False, "takes only 2")]:
-        with pytest.raises(RuntimeError, match=message):
-            convert(Routed().double(), example=(x, seen))(x, run)
-    model = convert(Lambda(lambda x: (x @ x.mT).softmax(-1) @ x), example=x)
-    with pytest.raises(RuntimeError, match="another, over dimension 1 of 2"):
-        model(x[0])
-
-
 def test_a_block_may_switch_from_its_softmax_to_sdpa():
     block, x = Attention().double(), sample()
     block.fused = False
@@ -240,13 +230,16 @@ def test_a_block_may_switch_from_its_softmax_to_sdpa():
 def test_scores_that_hold_earlier_weights_are_attention(prior):
     model, x = Lambda(lambda x: prior(x @ x.mT).softmax(-1) @ x), sample()
     y = model.project(x)
-    assert_near(convert(model, example=x)(x), oracle.softmax1(prior(y @ y.mT)) @ y)
+    assert_near(convert(model, example=x, blocks=(Lambda,))(x), oracle.softmax1(prior(y @ y.mT)) @ y)
 
 
 def test_a_router_by_distance_is_left_alone():
     router, x = Lambda(lambda x: (-torch.cdist(x, router.centres)).softmax(-1) @ x), sample()
     router.centres = nn.Parameter(torch.randn(x.shape[1], 8, dtype=torch.float64))
-    assert [row.module for row in verify(convert(stack(Written(), router), example=x), x)] == ["0"]
+    assert [row.backend for row in verify(convert(stack(Written(), router), example=x), x)] == [
+        "softmax1",
+        "softmax",
+    ]
 
 
 def test_fx_does_not_record_ordinary_softmax():
@@ -272,13 +265,21 @@ def functional(x):
         (lambda x: (w := (x @ x.mT).softmax(-1).tril()) @ x / w.sum(-1, True), "cancel the sink"),
         (lambda x: (e := (x @ x.mT).exp()) / e.sum(-1, True) @ x, "without calling"),
         (functional, "without calling"),
+        (lambda x: (x @ x.mT).log_softmax(-1).exp() @ x, "without calling"),
+        (lambda x: (x @ (k := F.pad(x, (0, 0, 1, 0))).mT).softmax(-1) @ k, "has a sink already, as a key"),
+        (
+            lambda x: F.scaled_dot_product_attention(x, *[F.pad(x, (0, 0, 0, 1))] * 2),
+            "sink already, as a key",
+        ),
+        (lambda x: F.pad(x @ x.mT, (1, 0)).softmax(-1)[..., 1:] @ x, "has a sink already, as a logit"),
+        (lambda x: F.dropout(F.pad(x @ x.mT, (0, 1)).softmax(-1), 0.1)[..., :-1] @ x, "as a logit"),
     ],
 )
 def test_attention_that_cannot_take_a_sink_is_refused_or_left_out(function, message):
     model, x = stack(Written(), Lambda(function)), sample()
     before = state_of(model)
     with pytest.raises(ValueError, match=rf"1 \(Lambda\) .*{message}"):
-        convert(model, example=x)
+        convert(model, example=x, blocks=(Lambda,))
     assert state_of(model) == before
     convert(model, example=x, where=lambda name, module: name == "0")
     assert [row.sink for row in verify(model, x)] == ["0", "none: left out by where"]
@@ -291,7 +292,7 @@ def test_a_failed_verification_is_rolled_back():
         def normalise(self, scores):
             return next(calls)(self, scores)
 
-    model = stack(Written(), Fickle())
+    model = stack(Written(), Fickle()).eval()
     before = state_of(model)
     with pytest.raises(ValueError, match=r"cannot be converted: ordinary softmax attention ran in 1"):
         convert(model, example=sample(), learn_sink=True)

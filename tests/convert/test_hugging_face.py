@@ -122,7 +122,7 @@ def undisclosed(forward):
     return lambda *args, **kwargs: forward(*args, **kwargs)
 
 
-class CompiledAttention(LlamaAttention):  # as unreadable as a forward from Cython
+class CompiledAttention(LlamaAttention):
     forward = functools.partialmethod(lambda self, hidden_states, **kwargs: attend(hidden_states))
 
 
@@ -132,13 +132,11 @@ class DecoratedAttention(LlamaAttention):
         return attend(hidden_states)
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"), [(CompiledAttention, "cannot be read"), (DecoratedAttention, "written out")]
-)
-def test_attention_that_cannot_be_read_is_not_passed_over(kind, message):
+@pytest.mark.parametrize("kind", [CompiledAttention, DecoratedAttention])
+def test_a_subclass_that_attends_in_its_own_way_is_not_passed_over(kind):
     model = build("llama")
     model.model.layers[1].self_attn.__class__ = kind
-    with pytest.raises(ValueError, match=rf"{kind.__name__}.*{message}"):
+    with pytest.raises(ValueError, match=rf"{kind.__name__}.*written out"):
         convert(model)
     assert [row.backend for row in verify(convert(model, example=BATCH), BATCH)] == ["fused", "softmax1"]
 

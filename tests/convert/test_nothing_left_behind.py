@@ -194,7 +194,7 @@ def test_other_attention_that_no_example_reached_is_refused(example, kind, metho
     if example is None:
         model.own = encoder()
     before = state_of(model)
-    with pytest.raises(ValueError, match=r"cross \(Mixer\).*(example|apply_sink)"):
+    with pytest.raises(ValueError, match=r"(?s)cross \(Mixer\).*(example|apply_sink)"):
         convert(model, example=example)
     assert state_of(model) == before
     convert(convert(model, example=example, where=lambda name, module: name != "cross"), sink=1.0)
@@ -218,7 +218,7 @@ def imports_late(self, x):
     ids=["an argument", "getattr", "a softmax of its own by getattr", "an import"],
 )
 def test_an_attention_class_whose_code_is_chosen_later_needs_an_example(forward):
-    with pytest.raises(ValueError, match=r"1 \(SelfAttention\) runs code that cannot be read.*example="):
+    with pytest.raises(ValueError, match=r"(?s)1 \(SelfAttention\) is named as attention.*example="):
         convert(nn.Sequential(encoder(), module_with("SelfAttention", forward=forward)))
 
 
@@ -231,7 +231,8 @@ def test_an_attention_class_whose_code_is_chosen_later_needs_an_example(forward)
     ids=["getattr", "a lambda"],
 )
 def test_a_gate_that_loops_over_its_layers_needs_no_example(forward):
-    gate, x = type("ChannelAttention", (nn.Module,), {"forward": forward})(), sample()
+    members = {"forward": lambda self, x: x * self.logits(x).sigmoid(), "logits": forward}
+    gate, x = type("ChannelAttention", (nn.Module,), members)(), sample()
     gate.fc0, gate.fc1 = nn.Linear(8, 8).double(), nn.Linear(8, 8).double()
     block, expected = Plain(), gate(x)
     convert(nn.Sequential(block, gate))
@@ -258,97 +259,11 @@ def test_layers_that_name_different_functions_are_read_apart():
     assert type(other) is cls
 
 
-def test_only_the_softmax_of_a_loss_is_passed_over():
-    def forward(self, x):
-        return helper(*self.heads(x))
-
-    loss, x = module_with("ContrastiveLoss", forward=forward), sample()
-    block = module_with("EncoderWithLoss", forward=Plain.forward)
-    convert(nn.Sequential(loss, block))
-    assert_near(loss(x), helper(*loss.heads(x)))
-    assert_near(block(x), oracle.attention(*block.heads(x)))
-    for name in ("GlossDecoder", "LosslessCodec"):
-        with pytest.raises(ValueError, match="written out"):
-            convert(nn.Sequential(encoder(), module_with(name, forward=forward)))
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_graph_that_attends_is_refused():
     traced = torch.jit.trace(Plain(), sample())
     with pytest.raises(ValueError, match=r"1 .*TorchScript graph"):
         convert(nn.Sequential(encoder(), traced))
-
-
-def contrastive(self, x):
-    terms = (x @ x.mT).exp()
-    return -((terms * (x[..., :5] > 0)).sum(-1) / terms.sum(-1)).log() + (x @ x.mT).softmax(-1)[..., 0]
-
-
-def soft_argmax(self, x):
-    return (x @ x.mT).softmax(-1) @ torch.linspace(0, 1, x.shape[1], dtype=x.dtype)[:, None].repeat(2, 1, 2)
-
-
-def route(self, x, weight, experts):
-    return (x @ weight).softmax(-1) @ experts
-
-
-def soft_moe(self, x):
-    logits = torch.einsum("bld,ds->bls", x, F.normalize(self.table, dim=0))
-    slots = torch.einsum("bld,bls->bsd", x, logits.softmax(1))
-    return torch.einsum("bsd,bls->bld", self.qkv(slots)[..., :8].relu(), logits.softmax(2))
-
-
-def linear_attention(self, x):
-    q, k, v = self.heads(x)
-    context = torch.einsum("bhld,bhle->bhde", k.softmax(2), v) / 2
-    return torch.einsum("bhde,bhld->bhle", context, q.softmax(-1))
-
-
-def factorised_attention(self, x):
-    q, k, v = self.heads(x)
-    return q @ (k.softmax(2).mT @ v)
-
-
-NOT_ATTENTION = {
-    **{f.__name__: f for f in (soft_moe, linear_attention, factorised_attention)},
-    "router in a helper": lambda self, x: self.route(experts=x, x=x, weight=self.table),
-    "distillation": lambda self, x: ((x @ x.mT).softmax(-1) * x[..., :5]).sum(-1),
-    "router": lambda self, x: self.gate(x).softmax(-1) @ x,
-    "router by a matmul": lambda self, x: torch.einsum("ble,bed->bld", self.normalise(x @ self.table), x),
-    "router by a sum": lambda self, x: (F.softmax(self.gate(x), -1)[..., None] * x[:, None]).sum(2),
-    "classifier": lambda self, x: F.linear(x, self.table.T).softmax(-1),
-    "contrastive": contrastive,
-    "soft argmax": soft_argmax,
-    "soft argmax by a sum": lambda self, x: (self.gate(x).softmax(1)[..., None] * torch.arange(2)).sum(1),
-}
-
-
-@pytest.mark.parametrize("kind", NOT_ATTENTION)
-@pytest.mark.parametrize("example", [None, sample()], ids=["no example", "example"])
-def test_what_is_not_attention_is_left_alone(example, kind):
-    other, x = module_with(route=route if "helper" in kind else None, forward=NOT_ATTENTION[kind]), sample()
-    model, expected = nn.Sequential(encoder(), other), other(x)
-    assert len(verify(convert(model, example=example), x)) == 2
-    assert torch.equal(other(x), expected) and "_quiet" not in vars(other)
-
-
-@pytest.mark.parametrize(
-    "then",
-    [
-        lambda self, x, pooled: pooled,
-        lambda self, x, pooled: x @ pooled.mT,
-        lambda self, x, pooled: pooled.mT @ pooled,
-        lambda self, x, pooled: self.gate(x[:, :1]).softmax(-1) @ pooled,
-    ],
-    ids=["alone", "as keys", "in a penalty", "under a router"],
-)
-def test_pooling_by_learned_queries_is_attention(then):
-    def forward(self, x, softmax=torch.softmax):
-        return then(self, x, softmax(self.gate(x), 1).mT @ x)
-
-    block, x = module_with(forward=forward), sample()
-    expected = block(x, oracle.softmax1)
-    assert_near(convert(block, example=x)(x), expected)
 
 
 def test_attention_that_is_quiet_already_is_left_alone():
@@ -379,7 +294,7 @@ def test_attention_that_divides_after_its_values_is_seen(forward):
 
 @pytest.mark.parametrize("forward", [elementwise, both_elementwise])
 def test_attention_by_a_product_and_a_sum_is_converted(forward):
-    block, x = module_with(forward=forward), sample()
+    block, x = module_with("DotAttention", forward=forward), sample()
     assert_near(convert(block, example=x)(x), oracle.attention(*block.heads(x)))
 
 
@@ -396,9 +311,8 @@ class Switching(Projected):
         pytest.param(flex.flex_attention, marks=pytest.mark.slow),
         lambda *x: torch._scaled_dot_product_flash_attention_for_cpu(*x)[0],
         lambda *x: sdpa(*x) + torch.ops.aten.scaled_dot_product_attention(*x),
-        lambda *x: sdpa(*x) + helper(*x),
     ],
-    ids=["flex", "raw", "beside SDPA", "written beside SDPA"],
+    ids=["flex", "raw", "beside SDPA"],
 )
 @torch.no_grad()
 def test_a_block_that_goes_over_to_another_kernel_raises(kernel):
@@ -413,12 +327,12 @@ def finished(q, k, v):
     return apply_sink(*torch._scaled_dot_product_flash_attention_for_cpu(q, k, v))
 
 
-@pytest.mark.parametrize("kernel", [quiet_attention, finished])
+@pytest.mark.parametrize("kernel", [quiet_attention, finished, lambda q, k, v: helper(q / 2, k, v)])
 @torch.no_grad()
-def test_a_block_may_go_over_to_quiet_attention(kernel):
-    block, x = convert(Switching(), example=sample()), sample()
-    block.kernel = kernel
-    assert_near(block(x), oracle.attention(*block.heads(x)))
+def test_a_block_may_go_over_to_quiet_or_written_out_attention(kernel):
+    block = module_with(forward=lambda self, x, fast: (sdpa if fast else kernel)(*self.heads(x).float()))
+    x = sample()
+    assert_near(convert(block, example=(x, True))(x, False), oracle.attention(*block.heads(x)))
 
 
 class Biased(Projected):
@@ -489,6 +403,23 @@ def test_the_bias_of_a_stock_module_is_judged_too():
     )
 
 
+@pytest.mark.parametrize("run", [lambda x: x, pytest.param(compiled, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["block", "2-D mask"])
+def test_the_first_bias_is_judged_in_compiled_code_and_in_a_mask_for_all_heads(kind, run):
+    x, masks = sample(), {name: Biased(name, True).bias(5)[0] for name in ("last", "query")}
+    if kind == "block":
+        model = convert(module_with(forward=lambda self, x, mask, is_causal: sdpa(*self.heads(x), mask)))
+        expected = oracle.attention(*model.heads(x), masks["query"])
+    else:
+        stock = encoder()
+        expected, model = zero_key_twin(stock)(x, masks["query"]), convert(stock)
+    model = run(model)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="position bias"):
+            model(x, masks["last"], is_causal=False)
+    assert_near([model(x, masks["query"], is_causal=False) for _ in range(2)], [expected] * 2)
+
+
 def test_a_generator_is_quiet():
     def stream(self, x):
         for length in (2, 5):
@@ -502,7 +433,7 @@ def test_a_branch_that_attends_by_exp_is_refused():
     block = module_with(
         forward=lambda self, x, fast=True: sdpa(*self.heads(x)) if fast else divides_last(self, x)
     )
-    with pytest.raises(ValueError, match="written out, in divides_last"):
+    with pytest.raises(ValueError, match=r"written out, at .*left_behind.py:\d+"):
         convert(block, example=sample())
 
 

@@ -46,7 +46,9 @@ def test_the_first_module_installs_a_hook_that_copes_with_an_old_finder(code):
     subprocess.run([sys.executable, "-c", FIRST_MODULE.format(code)], check=True)
 
 
-@pytest.mark.parametrize("make", [lambda: qa.LearnedSinks(2), lambda: qa.convert(Attention(), blocks=(Attention,))])
+@pytest.mark.parametrize(
+    "make", [lambda: qa.LearnedSinks(2), lambda: qa.convert(Attention(), blocks=(Attention,))]
+)
 def test_so_does_the_first_that_is_unpickled(make, tmp_path):
     torch.save(make(), tmp_path / "module.pt")
     code = FIRST_MODULE.format("torch.load(sys.argv[1], weights_only=False)")

@@ -12,8 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
 from quiet_attention import apply_sink, convert, quiet_attention, softmax1, verify
+from quiet_attention._trace.softmaxes import ROUTER
 from quiet_attention.diagnostics import measure
+from tests.support import oracle
 from tests.support.modules import encoder, sample
+from tests.support.oracle import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested.tensor|flex_attention called)")
 
@@ -88,11 +91,15 @@ ORDINARY = {
 }
 
 
+DOUBTFUL = {"learned query", "pooling", "heads averaged", "distances"}
+
+
 @pytest.mark.parametrize("kind", ORDINARY)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_finds_ordinary_attention(kind, mode):
     model, x = then(Lambda(ORDINARY[kind])), sample()
-    with mode(), pytest.raises(RuntimeError, match=r"ordinary softmax attention ran in extra \("):
+    message = r"extra \(Lambda\) mixes" if kind in DOUBTFUL else r"ordinary softmax attention ran in extra \("
+    with mode(), pytest.raises(RuntimeError, match=message):
         run_both(model, x)
 
 
@@ -125,7 +132,7 @@ class Experts(nn.Module):
 
 
 def test_routers_and_classifiers_are_not_attention():
-    assert len(run_both(then(Experts()), sample())) == 2
+    assert run_both(then(Experts()), sample())[2:] == (("extra", "softmax", f"none: {ROUTER}"),)
     with pytest.raises(RuntimeError, match="no attention ran"):
         verify(Experts(), sample())
 
@@ -149,8 +156,9 @@ class Latents(nn.Module):
 @pytest.mark.parametrize(("count", "tokens"), [(64, 16), (64, 32), (8, 8), (1, 8), (4, 64), (7, 5)])
 def test_no_coincidence_of_sizes_hides_attention_or_accuses_a_router(count, tokens, batch, as_linear):
     x = torch.randn(*batch, tokens, 8)
-    assert len(verify(Latents(count, False, as_linear), x)) == 1
-    with pytest.raises(RuntimeError, match="ordinary softmax"):
+    if count > 1:  # A softmax over one feature shows nothing.
+        assert [row.sink for row in verify(Latents(count, False, as_linear), x)] == ["0", f"none: {ROUTER}"]
+    with pytest.raises(RuntimeError, match="cannot tell"):
         verify(Latents(count, True, as_linear), x)
 
 
@@ -163,23 +171,35 @@ def test_finds_attention_whose_heads_talk(mixed):
         weights = before((x @ x.mT).movedim(1, -1)).movedim(-1, 1).softmax(-1)
         return after(weights.movedim(1, -1)).movedim(-1, 1) @ x
 
-    with pytest.raises(RuntimeError, match="ran in extra"):
+    with pytest.raises(RuntimeError, match=r"extra \(Lambda\) mixes"):
         run_both(then(Lambda(attend)), sample())
 
 
 def test_a_square_router_after_a_product_of_activations_is_not_attention():
     router = nn.Linear(8, 8).double()
     model = then(Lambda(lambda x: router(x @ (x.mT @ x)).softmax(-1).mT @ x))
-    assert len(run_both(model, sample())) == 2
+    assert run_both(model, sample())[2].sink == f"none: {ROUTER}"
 
 
-def test_what_a_gate_has_pooled_is_not_taken_for_weights():
-    """DeepSeek-V4 compresses its keys so."""
+def test_a_model_in_its_own_inference_mode_is_read():
+    """The tracer is then handed `linear` and `matmul` whole, as it is handed `linear` on MPS."""
 
-    def pooled(x):
-        return (x.flip(-1) * x.softmax(1)).sum(1, keepdim=True) * 2
+    @torch.inference_mode()
+    def attend(x):
+        x = F.linear(x, LATENTS)
+        return torch.einsum("bls,bsd->bld", (x @ x.mT).softmax(-1), x), F.linear(x, LATENTS.T).softmax(
+            -1
+        ) @ x.new_ones(2, 8, 2)
 
-    assert len(run_both(then(Lambda(lambda x: x @ pooled(x).mT)), sample())) == 2
+    model, x = Lambda(attend), sample()
+    assert [row.sink for row in verify(convert(model, example=x), x)] == ["0", f"none: {ROUTER}"]
+    assert_near(model(x)[0], oracle.attention(*[model.project(x) @ LATENTS.T] * 3, scale=1))
+
+
+def test_a_sink_that_a_division_cancels_is_ordinary():
+    model = then(Lambda(lambda x: F.normalize(softmax1(x @ x.mT), p=1, dim=-1) @ x))
+    with pytest.raises(RuntimeError, match=r"ran in extra \(softmax1, and then divided"):
+        run_both(model, sample())
 
 
 def test_sees_through_torch_compile():

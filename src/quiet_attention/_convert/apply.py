@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _state_dict
 from .._modules import QuietAttention
-from .._sinks import LearnedSinks, Settings, add_learned_sinks, is_converted, learns_sink
+from .._sinks import LearnedSinks, Settings, add_learned_sinks, learns_sink
 from .._trace.model_state import snapshot
 from .heads import has_builtin_sinks
 from .kinds import Block, Kind, Multihead
@@ -37,9 +37,9 @@ class Integration:
         """Why the library's own module cannot be converted, if so."""
         return None
 
-    def harmless_names(self, module: nn.Module) -> frozenset[str]:
-        """Names that could hide attention in other code, and are known not to in this library's module."""
-        return frozenset()
+    def wrote(self, module: nn.Module) -> bool:
+        """Whether the module's class is the library's own, whose attention is never hidden from `forward`."""
+        return False
 
     def first_settings(self, module: nn.Module, settings: Settings) -> Settings:
         """The settings that `convert` gives a stock module. A saved record keeps those that it has."""
@@ -103,8 +103,7 @@ def _first_weight(module: nn.Module, fallback: Tensor) -> Tensor:
 
 def _check_entry(name: str, module: nn.Module, entry: Entry, kind: Kind) -> None:
     settings, learned = entry
-    if not is_converted(module):
-        kind.check(name, module, settings)
+    kind.check(name, module)
     name, heads = name or "model", kind.heads(module, settings)
     if learned and heads not in (None, learned):
         raise ValueError(f"learned_heads must be {heads} for {name}, got {learned}")

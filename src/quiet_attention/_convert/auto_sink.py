@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core import events
+from .._core.position_bias import HIDDEN
 from .._trace.model_state import evaluating, no_compile, preserving
 from .._trace.stack import running_module
 from .._trace.weights import log_sum_exps
-from .position_bias import HIDDEN
 from .softmax_layout import head_index
 
 _LARGEST_SHARE = 0.01

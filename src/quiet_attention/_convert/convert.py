@@ -5,13 +5,16 @@ from typing import Any
 
 from torch import nn
 
+from .._core import position_bias
 from .._sinks import Settings, is_converted, settings_of
 from .._trace.model_state import Batch, unpack_batch
-from . import auto_sink, position_bias
+from . import auto_sink
 from .apply import Entry, Integration, all_or_nothing, apply
+from .drift import drifting_module
 from .example_run import ExampleRun, Finding, run_example
-from .find import find_attention, remember_cleared
-from .kinds import label
+from .find import CLEARED, find_attention
+from .question import label, question
+from .reading import Reading
 from .request import Request, first_of, heads_to_fit, make_entries
 from .verify import check_converted, check_runnable
 
@@ -32,11 +35,15 @@ def convert_model(
         args, kwargs = unpack_batch(example, "example")
         check_runnable(model)
         example_run = run_example(model, args, kwargs, integration.is_block, listed)
-    found = find_attention(model, integration, listed, example_run)
-    chosen = _choose(model, found, where, integration, example is not None)
-    # The position bias of these modules has not yet been judged.
-    unchecked = {x: name for x, name in chosen.items() if not is_converted(x) or vars(x)["_quiet"].is_new}
-    entries = make_entries(model, chosen, found, request, integration)
+    found, cleared = find_attention(model, integration, listed, example_run)
+    chosen = _choose(model, found, where, listed)
+    if not chosen and not (found and example_run.has_quiet_attention):
+        raise ValueError(_nothing_to_convert(model, len(found), example is not None))
+    blocks = {x for x in found if integration.is_block(x) and (x in chosen or is_converted(x))}
+    _check_left_out(model, found.keys() - chosen.keys(), blocks, integration)
+    layouts = {x: example_run.layout(found[x].seen_in or x, blocks) for x in blocks}
+    entries = make_entries(model, chosen, found, layouts, request, integration)
+    unchecked = {x: name for x, name in chosen.items() if entries[x].settings.bias_is_unchecked}
 
     with all_or_nothing(model):
         # With sink="auto", the learned sinks are added only once it is known where they start.
@@ -44,7 +51,7 @@ def convert_model(
         apply(model, fixed if request.fits_sink else entries, integration)
         if example is not None:
             _check_on_example(model, args, kwargs, unchecked)
-            remember_cleared(model, found)
+            vars(model).update({CLEARED: cleared} if cleared else {})
         if request.fits_sink and (heads := heads_to_fit(entries)):
             for module, fitted in auto_sink.fit(model, args, kwargs, heads).items():
                 entries[module].settings.sink = fitted
@@ -56,32 +63,40 @@ def _choose(
     model: nn.Module,
     found: dict[nn.Module, Finding],
     where: Where | None,
-    integration: Integration,
-    has_example: bool,
+    listed: tuple[type, ...],
 ) -> dict[nn.Module, str]:
     """The modules to convert, with their names. Without `where`, an earlier call's choice stands."""
     chosen = {module: name for name, module in model.named_modules() if module in found}
     if where is not None:
         chosen = {module: name for module, name in chosen.items() if where(name, module)}
     elif any(map(is_converted, found)):
-        chosen = {x: name for x, name in chosen.items() if not (settings_of(x) or Settings()).by_where}
+        was_left_out = {
+            x for x in chosen if (settings_of(x) or Settings()).by_where and not isinstance(x, listed)
+        }
+        chosen = {x: name for x, name in chosen.items() if x not in was_left_out}
     if problems := [f"{label(name, x)} {found[x].problem}" for x, name in chosen.items() if found[x].problem]:
         raise ValueError(f"{type(model).__name__} cannot be converted: {first_of(problems)}")
-    if not chosen:
-        raise ValueError(_nothing_to_convert(model, len(found), has_example))
-    blocks = set(filter(integration.is_block, found))
-    left_out = {module for module in blocks if module not in chosen and not is_converted(module)}
-    for module, name in chosen.items():
-        if module in blocks and not left_out.isdisjoint(module.modules()):
-            raise ValueError(f"where picks the block {name or 'model'} but leaves out a block inside it")
+    if doubts := [(name, x, doubt) for x, name in chosen.items() if (doubt := found[x].doubt)]:
+        raise ValueError(f"convert cannot tell which of these are attention:\n{question(doubts, listed)}")
     return chosen
+
+
+def _check_left_out(
+    model: nn.Module, left_out: set[nn.Module], blocks: set[nn.Module], integration: Integration
+) -> None:
+    """A block would redirect the SDPA calls of a module inside it."""
+    for name, block in model.named_modules():
+        inside = set(block.modules()) if block in blocks else set()
+        spared = (x for x in left_out & inside if integration.is_block(x) and not is_converted(x))
+        if any(Reading(x, inside).calls_sdpa for x in spared):
+            raise ValueError(f"where picks the block {name or 'model'} but leaves out a block inside it")
 
 
 def _check_on_example(model: nn.Module, args: Any, kwargs: Any, unchecked: dict[nn.Module, str]) -> None:
     """Verify the converted model, and check the position bias of the `unchecked` modules."""
     try:
         check_converted(model, args, kwargs)
-        if (module := position_bias.drifting_module(model, args, kwargs, set(unchecked))) is not None:
+        if (module := drifting_module(model, args, kwargs, set(unchecked))) is not None:
             raise RuntimeError(f"{label(unchecked[module], module)} {position_bias.PROBLEM}")
     except RuntimeError as error:
         raise ValueError(f"{type(model).__name__} cannot be converted: {error}") from error

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,18 +12,23 @@ from torch.overrides import TorchFunctionMode
 from .._core import compat, events
 from .._trace import axes
 from .._trace.flow import Role, Tag
-from .._trace.model_state import preserving
-from .._trace.tracer import Frame, TracedAttention, Tracer, trace_attention
+from .._trace.model_state import evaluating, preserving
+from .._trace.softmaxes import TracedSoftmax, has_zero_key
+from .._trace.stack import Frame, Line, running_lines
+from .._trace.tracer import TracedAttention, Tracer, trace_attention
 from .heads import module_heads
-from .interpreter import Line
-from .softmax_layout import heads_of, softmax_arguments
-from .static_analysis import running_lines
+from .question import MIXES, Doubt, reason_to_leave
+from .softmax_layout import follows_product, site_name, softmax_arguments, without_repeats
 
 _SHIFTED = (
     "subtracts the largest score before its softmax, which would tie the sink to that score: "
     "remove the subtraction, which softmax does not need"
 )
 _RENORMALISED = "divides its attention weights by their sum, which would cancel the sink"
+_HAS_SINK = (
+    "has a sink already, as {}, and conversion would add a second: turn that off, or leave it out with where"
+)
+_ZERO_KEY = _HAS_SINK.format("a key whose value is zero throughout the example")
 _NO_CALL_TO_REDIRECT = (
     "computes attention ({}) without calling F.scaled_dot_product_attention or softmax in its own code: "
     "call quiet_attention, softmax1 or apply_sink there"
@@ -31,11 +36,19 @@ _NO_CALL_TO_REDIRECT = (
 
 
 class Finding(NamedTuple):
-    """What is known of one attention module."""
+    """What is known of a module that is attention, or may be."""
 
-    softmax: dict[str, Any] | None = None  # For attention that is written out, see `softmax_layout.py`.
-    heads: int | None = None
+    seen_in: nn.Module | None = None  # The example showed the attention there: in this module, or its twin.
+    heads: int | None = None  # Those of its SDPA calls.
     problem: str | None = None  # Why it cannot be converted.
+    doubt: Doubt | None = None  # Why the user must say whether it is attention.
+
+
+class _Call(NamedTuple):
+    """A Python call of softmax, which a converted block can redirect."""
+
+    entry: dict[str, Any]  # The block's record of it, if it is attention. See `softmax_layout.py`.
+    is_projected: bool
 
 
 @dataclass
@@ -45,20 +58,34 @@ class ExampleRun:
     found: dict[nn.Module, Finding] = field(default_factory=dict)
     # Each module that ran, with the lines that were running whenever it called softmax, `exp` or SDPA.
     modules: dict[nn.Module, set[Line]] = field(default_factory=dict)
-    lines: set[Line] = field(default_factory=set)  # The lines of all the modules.
-    attention_lines: set[Line] = field(default_factory=set)  # Those whose softmax was attention.
+    harmless_lines: set[Line] = field(default_factory=set)  # These ran, and never around an attention.
+    has_quiet_attention: bool = False
+    calls: dict[TracedSoftmax, _Call] = field(default_factory=dict)
+    owners: dict[TracedSoftmax, nn.Module] = field(default_factory=dict)  # Each attention has its block.
 
+    def layout(self, block: nn.Module, blocks: Container[nn.Module]) -> dict[str, Any]:
+        """The softmax calls that `block` will see, which are those outside the `blocks` within it."""
+        passes = defaultdict(list)
+        for softmax in (x for x in self.calls if block in (frame.module for frame in x.running)):
+            frame = next(x for x in softmax.running[::-1] if x.module is block or x.module in blocks)
+            if frame.module is block:
+                passes[frame].append(self._entry(softmax, block))
+        longest, *others = sorted(passes.values(), key=len, reverse=True) or [[]]
+        return {
+            "calls": without_repeats(longest + [x for calls in others for x in calls if x not in longest])
+        }
 
-@dataclass(eq=False)
-class _SoftmaxCall:
-    running: list[Frame]
-    lines: set[Line]
-    ndim: int
-    dim: int
-    scores: Tag
-    owner: Frame | None = None  # For attention, the innermost module that both made and used the weights.
-    heads: list[list[Any]] | None = None
-    problem: str | None = None
+    def _entry(self, softmax: TracedSoftmax, block: nn.Module) -> dict[str, Any]:
+        entry, is_projected = self.calls[softmax]
+        attends = self.owners.get(softmax) is block
+        heads = entry["heads"] if attends else None
+        if heads is not None:
+            # The module's own count must confirm two cases. A projection's features may be learned queries
+            # and not heads, and what looks like a single head may be one turn of a loop over them.
+            count, stated = math.prod(count for _, count, _ in heads), module_heads(block)
+            is_doubtful = is_projected if count > 1 else stated is not None
+            heads = None if is_doubtful and count != stated else heads
+        return {**entry, "attends": attends, "heads": heads}
 
 
 def run_example(
@@ -68,51 +95,40 @@ def run_example(
     is_block: Callable[[nn.Module], bool],
     listed: tuple[type, ...],
 ) -> ExampleRun:
-    """Run the model once. Only blocks are reported, and `listed` are the classes in the user's `blocks`."""
-    recorder = _Recorder(is_block)
-    with preserving(model), trace_attention(model, recorder.add_attention) as recorder.tracer, recorder:
-        model(*args, **kwargs)
-
-    found: dict[nn.Module, Finding] = {}
-    for running, heads in recorder.sdpa_calls:
-        module = next((x.module for x in running[::-1] if isinstance(x.module, listed)), running[-1].module)
-        if found.setdefault(module, Finding(heads=heads)).heads != heads:
-            found[module] = Finding()  # Its calls differ in their number of heads.
-
-    refused: dict[nn.Module, Finding] = {}
-    for attention, running in recorder.attentions:
-        if attention.is_withdrawn:
-            continue
-        if attention.tag is not None and attention.tag.sources:
-            for softmax in attention.tag.sources:
-                softmax.owner = softmax.owner or [x for x in softmax.running if x in running][-1]
-                if softmax.scores.is_relative:
-                    softmax.problem = _SHIFTED
-                elif attention.renormalised or attention.tag.is_relative:
-                    softmax.problem = _RENORMALISED
-        elif not attention.ours:  # A later `apply_sink` may have made it ours.
-            refused[attention.module] = Finding(problem=_NO_CALL_TO_REDIRECT.format(attention.route))
-    found |= {module: _describe(module, calls) for module, calls in _by_owner(recorder.softmaxes).items()}
-
-    attention_lines = {line for x in recorder.softmaxes if x.owner is not None for line in x.lines}
-    return ExampleRun(found | refused, recorder.lines, set().union(*recorder.lines.values()), attention_lines)
+    """Only blocks are reported, and `listed` are the classes in the user's `blocks`."""
+    recorder = _Recorder(is_block, listed)
+    recorder.watch(model, args, kwargs)
+    if model.training and any(x.reason is None for x in recorder.run.calls):
+        with evaluating(model):  # A block may take another softmax there, which it must know too.
+            recorder.watch(model, args, kwargs)
+    return recorder.conclude()
 
 
 class _Recorder(TorchFunctionMode):
-    """Records the Python calls that a converted block would redirect, and the attention that the tracer sees.
-
-    The result of each softmax is marked, so an attention's weights lead back to the call that made them.
-    """
+    """Records the Python calls that a converted block would redirect, beside what the tracer sees."""
 
     tracer: Tracer
 
-    def __init__(self, is_block: Callable[[nn.Module], bool]) -> None:
+    def __init__(self, is_block: Callable[[nn.Module], bool], listed: tuple[type, ...]) -> None:
         super().__init__()
-        self.is_block, self.in_sdpa = is_block, False
-        self.lines: dict[nn.Module, set[Line]] = {}
-        self.softmaxes: list[_SoftmaxCall] = []
-        self.sdpa_calls: list[tuple[list[Frame], int | None]] = []  # Each has its number of heads.
-        self.attentions: list[tuple[TracedAttention, list[Frame]]] = []
+        self.is_block, self.listed, self.run = is_block, listed, ExampleRun()
+        self.in_sdpa = self.after_product = False
+        self.softmaxes: dict[TracedSoftmax, set[Line]] = {}  # Each has the lines that were running.
+        self.attentions: list[TracedAttention] = []
+        self.sdpa_owners: dict[frozenset[Any], nn.Module] = {}  # By the projections of queries and keys.
+
+    def watch(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tracing = trace_attention(model, self.add_attention, self.add_softmax)
+        with preserving(model), tracing as self.tracer, self:
+            model(*args, **kwargs)
+
+    def add_attention(self, attention: TracedAttention) -> None:
+        if attention.ours or (self.is_block(attention.module) and not self.in_sdpa):
+            self.attentions.append(attention)
+
+    def add_softmax(self, softmax: TracedSoftmax) -> None:
+        if self.is_block(softmax.running[-1].module):
+            self.softmaxes[softmax] = running_lines()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -123,27 +139,83 @@ class _Recorder(TorchFunctionMode):
         running, name, is_sdpa = self.tracer.running, getattr(func, "__name__", ""), func is compat.STOCK_SDPA
         lines = running_lines() if is_sdpa or "softmax" in name or name in ("exp", "exp_") else set()
         for frame in running:
-            self.lines.setdefault(frame.module, set()).update(lines)
-        if is_sdpa and self.is_block(running[-1].module):
-            query = args[0] if args else kwargs["query"]
-            self.sdpa_calls.append((running, query.shape[1] if query.ndim == 4 else None))
-            self.in_sdpa = True
-            try:
-                return func(*args, **kwargs)
-            finally:
-                self.in_sdpa = False
+            self.run.modules.setdefault(frame.module, set()).update(lines)
+        self.after_product = follows_product(name, args, self.after_product)
+        self.in_sdpa = is_sdpa and self.is_block(running[-1].module)
+        if self.in_sdpa:
+            self.add_sdpa(running, **{**compat.by_name(("query", "key", "value"), args), **kwargs})
         result = func(*args, **kwargs)
-        if (arguments := softmax_arguments(func, args, kwargs)) and self.is_block(running[-1].module):
+        self.in_sdpa = False
+        if arguments := softmax_arguments(func, args, kwargs):
             logits, dim, _ = arguments
             scores = self.tracer.flow.tag_of(logits)
-            heads = _head_layout(logits, scores, dim)
-            self.softmaxes.append(_SoftmaxCall(running, lines, logits.ndim, dim, scores, heads=heads))
-            self.tracer.flow.mark(result, self.softmaxes[-1])
+            for softmax in filter(self.softmaxes.__contains__, self.tracer.flow.tag_of(result).sources):
+                entry = {"ndim": logits.ndim, "dim": dim, "product": self.after_product}
+                entry |= {"site": site_name(softmax.line), "heads": _head_layout(logits, scores, dim)}
+                self.run.calls[softmax] = _Call(entry, scores.role == Role.PROJECTED)
         return result
 
-    def add_attention(self, attention: TracedAttention) -> None:
-        if not (attention.ours or self.in_sdpa) and self.is_block(attention.module):
-            self.attentions.append((attention, self.tracer.running))
+    def add_sdpa(
+        self, running: list[Frame], query: Tensor, key: Tensor, value: Tensor, **unused: Any
+    ) -> None:
+        module = self.innermost_listed(running) or running[-1].module
+        heads = query.shape[1] if query.ndim == 4 else None
+        before = self.run.found.get(module, Finding(module, heads))
+        with events.muted():
+            problem = before.problem or (_ZERO_KEY if has_zero_key(value) else None)
+        self.run.found[module] = Finding(module, heads if heads == before.heads else None, problem)
+        self.sdpa_owners[frozenset(self.tracer.flow.tag_of(x).projection for x in (query, key))] = module
+
+    def innermost_listed(self, frames: list[Frame]) -> nn.Module | None:
+        return next((x.module for x in frames[::-1] if isinstance(x.module, self.listed)), None)
+
+    def conclude(self) -> ExampleRun:
+        run, left = self.run, []
+        for softmax in (x for x in self.softmaxes if not x.ours):
+            owners = softmax.owners()
+            owner = self.innermost_listed(owners)
+            if reason_to_leave(softmax, self.is_block):
+                left.append(softmax)
+            elif owner is not None or softmax.is_attention:
+                self.claim(softmax, owners[0].module if owner is None else owner)
+            else:
+                finding = run.found.get(owners[0].module, Finding())
+                run.found[owners[0].module] = finding._replace(doubt=Doubt(MIXES, softmax.line))
+
+        attending = set(run.found)
+        for softmax in left:
+            listed = self.innermost_listed(softmax.running)
+            # These are the weights of an SDPA call, computed again to be shown.
+            shown = self.sdpa_owners.get(frozenset(softmax.factors)) if all(softmax.factors) else None
+            if shown is not None and any(frame.module is shown for frame in softmax.running):
+                self.claim(softmax, shown)
+            elif listed is not None and attending.isdisjoint(listed.modules()):
+                beside = (x for x in left if any(frame.module is listed for frame in x.running))
+                if softmax.used_in or not any(x.used_in for x in beside):
+                    self.claim(softmax, listed)
+
+        for attention in self.attentions:
+            if not (attention.ours or attention.softmaxes):
+                run.found[attention.module] = Finding(problem=_NO_CALL_TO_REDIRECT.format(attention.route))
+        run.has_quiet_attention = any(x.ours for x in self.attentions)
+        suspect = (lines for x, lines in self.softmaxes.items() if x in run.owners or not x.reason)
+        run.harmless_lines = set().union(*run.modules.values()).difference(*suspect)
+        return run
+
+    def claim(self, softmax: TracedSoftmax, block: nn.Module) -> None:
+        """This softmax is the block's attention."""
+        self.run.owners[softmax] = block
+        finding = self.run.found.get(block, Finding())
+        problem = _problem(softmax) if softmax in self.run.calls else _NO_CALL_TO_REDIRECT.format("a softmax")
+        self.run.found[block] = finding._replace(seen_in=block, problem=finding.problem or problem)
+
+
+def _problem(softmax: TracedSoftmax) -> str | None:
+    if softmax.is_shifted or softmax.is_renormalised:
+        return _SHIFTED if softmax.is_shifted else _RENORMALISED
+    if 0 < softmax.mixed_keys == softmax.keys - 1:
+        return _HAS_SINK.format("a logit whose weight it drops")
+    return _ZERO_KEY if softmax.has_zero_key else None
 
 
 def _head_layout(logits: Tensor, scores: Tag, dim: int) -> list[list[Any]] | None:
@@ -159,30 +231,3 @@ def _head_layout(logits: Tensor, scores: Tag, dim: int) -> list[list[Any]] | Non
             return None
         heads.append([part.dim, part.size, layout])
     return heads
-
-
-def _by_owner(softmaxes: list[_SoftmaxCall]) -> dict[nn.Module, list[_SoftmaxCall]]:
-    """Each module with written-out attention, and the softmax calls of its forward pass with the most."""
-    owners = {softmax.owner.module for softmax in softmaxes if softmax.owner is not None}
-    frames = defaultdict(list)
-    for softmax in softmaxes:
-        frame = next((x for x in softmax.running[::-1] if x.module in owners), None)
-        if frame is not None:
-            frames[frame].append(softmax)
-    return {frame.module: frames[frame] for frame in sorted(frames, key=lambda frame: len(frames[frame]))}
-
-
-def _describe(module: nn.Module, softmaxes: list[_SoftmaxCall]) -> Finding:
-    stated, calls = module_heads(module), []
-    for softmax in softmaxes:
-        attends = softmax.owner is not None
-        heads = softmax.heads if attends else None
-        if heads is not None:
-            # The module's own count must confirm two cases. A projection's features may be learned queries
-            # and not heads, and what looks like a single head may be one turn of a loop over them.
-            count = math.prod(count for _, count, _ in heads)
-            is_doubtful = softmax.scores.role == Role.PROJECTED if count > 1 else stated is not None
-            heads = None if is_doubtful and count != stated else heads
-        calls.append({"ndim": softmax.ndim, "dim": softmax.dim, "attends": attends, "heads": heads})
-    layout = {"calls": calls}
-    return Finding(layout, heads_of(layout), next((x.problem for x in softmaxes if x.problem), None))

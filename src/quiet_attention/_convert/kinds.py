@@ -17,14 +17,15 @@ from .._core import compat
 from .._modules import QuietAttention, _keep_forward
 from .._sinks import Settings, is_converted, learns_sink
 from .blocks import QuietBlock, redirected_method
-from .heads import module_heads
-from .position_bias import check_first_mask
+from .heads import has_builtin_sinks, module_heads
+from .question import label
+from .reading import Reading
 from .softmax_layout import heads_of
-from .static_analysis import analyse, may_write_attention
 
 
-def label(name: str, module: nn.Module) -> str:
-    return f"{name or 'model'} ({type(module).__name__})"
+def repr_with_sink(module: nn.Module, stock: str) -> str:
+    sink = "learned" if learns_sink(module) or has_builtin_sinks(module) else vars(module)["_quiet"].sink
+    return ", ".join(filter(None, (stock, f"sink={sink}")))
 
 
 class Kind:
@@ -37,8 +38,8 @@ class Kind:
         """The number of heads, where it is known for certain."""
         return module_heads(module)
 
-    def check(self, name: str, module: nn.Module, settings: Settings) -> None:
-        """Raise unless this stock module can be converted."""
+    def check(self, name: str, module: nn.Module) -> None:
+        """Raise unless this module can be converted."""
 
     def apply(self, module: Any, settings: Settings) -> None:
         vars(module)["_quiet"] = settings
@@ -55,8 +56,8 @@ class Kind:
 class _Subclassed(Kind):
     """A kind that is converted by giving the module a subclass of its class."""
 
-    def check(self, name: str, module: nn.Module, settings: Settings) -> None:
-        if _has_own_forward(module):
+    def check(self, name: str, module: nn.Module) -> None:
+        if _has_own_forward(module) and not is_converted(module):
             raise ValueError(
                 f"{label(name, module)} has had its forward replaced, which would hide the conversion: "
                 "convert first"
@@ -81,12 +82,17 @@ class Multihead(_Subclassed):
     def takes(self, module: nn.Module) -> bool:
         return isinstance(module, nn.MultiheadAttention)
 
-    def check(self, name: str, module: nn.Module, settings: Settings) -> None:
-        super().check(name, module, settings)
-        if type(module).forward is not nn.MultiheadAttention.forward:
+    def check(self, name: str, module: nn.Module) -> None:
+        super().check(name, module)
+        if type(module).forward in (nn.MultiheadAttention.forward, QuietAttention.forward):
+            return
+        code = Reading(module, set(module.modules()), only_forward=True)
+        reaches_ours = is_converted(module) or {"super", "forward"} <= code.names
+        attends = code.calls_sdpa or code.kernel or "MultiheadAttention" in code.names
+        if attends or code.softmax_lines(products=2, sums=False) or not reaches_ours:
             raise ValueError(
-                f"{label(name, module)} is a subclass of nn.MultiheadAttention with a forward of its own, "
-                "which would be lost: derive it from QuietAttention, or leave it out with where"
+                f"{label(name, module)} is a subclass of nn.MultiheadAttention whose forward attends in "
+                "its own way: call super().forward or quiet_attention there, or leave it out with where"
             )
 
     def apply(self, module: Any, settings: Settings) -> None:
@@ -94,8 +100,6 @@ class Multihead(_Subclassed):
             _change_class(module, quiet_class(_own_class(module), ()))
         super().apply(module, settings)
         module._disable_fast_path()
-        if settings.is_new and check_first_mask not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(check_first_mask, with_kwargs=True)
 
     def check_undo(self, name: str, module: nn.Module) -> None:
         super().check_undo(name, module)
@@ -104,7 +108,6 @@ class Multihead(_Subclassed):
 
     def undo(self, module: nn.Module) -> None:
         compat.remove_pre_hook(module, _keep_forward)
-        compat.remove_pre_hook(module, check_first_mask)
         vars(module).pop("window", None)
         super().undo(module)
 
@@ -121,11 +124,10 @@ class Block(_Subclassed):
 
     def apply(self, module: Any, settings: Settings) -> None:
         if not isinstance(module, QuietBlock):
-            analysis = analyse(module)
-            settings.has_attended |= bool(analysis.attending_methods) and not analysis.kernel
-            settings.applies_sink, settings.owns_sinks = analysis.calls_apply_sink, learns_sink(module)
-            settings.only_sdpa = analysis.calls_sdpa and not any(map(may_write_attention, module.modules()))
-            methods = tuple(sorted(analysis.attending_methods - {"forward"}))
+            inside = set(module.modules())
+            settings.applies_sink = any("apply_sink" in Reading(x, inside).names for x in inside)
+            settings.owns_sinks = learns_sink(module)
+            methods = tuple(sorted(Reading(module, inside).attending_methods() - {"forward"}))
             _change_class(module, quiet_class(_own_class(module), methods))
         super().apply(module, settings)
 
@@ -174,6 +176,7 @@ def quiet_class(cls: Any, methods: tuple[str, ...]) -> type[nn.Module]:
     # The subclass keeps the name, since FSDP's and accelerate's policies go by it.
     if issubclass(cls, nn.MultiheadAttention):
         return type(cls.__name__, (cls, QuietAttention), members)
+    members["extra_repr"] = lambda self: repr_with_sink(self, cls.extra_repr(self))
     for name in ("forward", *methods):
         stock = getattr(cls, name, None)
         method: Callable[..., Any] = redirected_method(name, inspect.isgeneratorfunction(stock))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -11,7 +11,8 @@ from .._sinks import Settings, is_converted, learns_sink
 from .apply import Entry, Integration
 from .example_run import Finding
 from .heads import has_builtin_sinks, module_heads
-from .softmax_layout import heads_of
+from .reading import Reading
+from .softmax_layout import heads_of, is_written_out
 
 
 class Request(NamedTuple):
@@ -32,6 +33,7 @@ def make_entries(
     model: nn.Module,
     chosen: dict[nn.Module, str],
     found: dict[nn.Module, Finding],
+    layouts: dict[nn.Module, dict[str, Any]],
     request: Request,
     integration: Integration,
 ) -> dict[nn.Module, Entry]:
@@ -43,7 +45,7 @@ def make_entries(
             settings = vars(module)["_quiet"]
         else:
             settings = integration.first_settings(
-                module, Settings(softmax=found[module].softmax, is_new=True)
+                module, Settings(softmax=layouts.get(module), bias_is_unchecked=True)
             )
         settings = replace(settings, backend=request.backend or settings.backend)
         if _has_own_sinks(module, integration):
@@ -59,23 +61,32 @@ def make_entries(
         heads = _count_heads(name, module, settings, found[module]) if by_head else None
         entries[module] = Entry(settings, heads if learns else None)
 
-    names = first_of([name or "model" for name in chosen.values()])
-    adds_sinks = request.learn_sink and not all(map(learns_sink, chosen))
+    _check_any_effect(chosen, entries, request, integration)
+    _check_trainable(model, [module for module, entry in entries.items() if entry.learned_heads])
+    left_out = [module for module in found if module not in chosen and not is_converted(module)]
+    return entries | {module: Entry(Settings(left_out=True, by_where=True)) for module in left_out}
+
+
+def _check_any_effect(
+    chosen: dict[nn.Module, str], entries: dict[nn.Module, Entry], request: Request, integration: Integration
+) -> None:
+    """Refuse an argument that every chosen module would ignore."""
+    names = first_of([name or "model" for name in chosen.values()] or ["the model"])
+    adds_sinks = request.learn_sink and not (chosen and all(map(learns_sink, chosen)))
     sets_sink = request.sink is not None or request.fits_sink or adds_sinks
     if sets_sink and all(_has_own_sinks(module, integration) for module in chosen):
         raise ValueError(
             f"sink and learn_sink have no effect on {names}, where the architecture has sinks of its own: "
             "leave them out"
         )
-    is_written_out = all(entry.settings.softmax for entry in entries.values())
-    if is_written_out and request.backend not in (None, "auto", "reference"):
+    if request.backend not in (None, "auto", "reference") and all(
+        is_written_out(entry.settings.softmax) and not Reading(x, set(x.modules())).calls_sdpa
+        for x, entry in entries.items()
+    ):
         raise ValueError(
             f"backend={request.backend!r} has no effect on {names}, whose attention is written out and "
             "runs on softmax1: leave it out"
         )
-    _check_trainable(model, [module for module, entry in entries.items() if entry.learned_heads])
-    left_out = [module for module in found if module not in chosen and not is_converted(module)]
-    return entries | {module: Entry(Settings(left_out=True, by_where=True)) for module in left_out}
 
 
 def heads_to_fit(entries: dict[nn.Module, Entry]) -> dict[nn.Module, int]:
@@ -129,7 +140,7 @@ def _check_effect(name: str, module: nn.Module, settings: Settings, request: Req
 def _count_heads(name: str, module: nn.Module, settings: Settings, finding: Finding) -> int:
     """The number of heads, for a sink that has a value for each."""
     sink = settings.sink
-    if settings.softmax is not None:
+    if settings.softmax is not None and is_written_out(settings.softmax):
         if (heads := heads_of(settings.softmax)) is None:
             raise ValueError(
                 f"a sink for each head needs to know where the heads are in the scores of {name}, and the "

@@ -2,10 +2,14 @@
 
 A block's layout is plain JSON, so that it can be pickled and saved as it is:
 
-    {"calls": [{"ndim": 4, "dim": 3, "attends": true, "heads": [[1, 12, "whole"]]}]}
+    {"calls": [{"ndim": 4, "dim": 3, "product": true, "site": "forward+7", "attends": true,
+                "heads": [[1, 12, "whole"]]}]}
 
-`calls` has an entry for each softmax of one forward pass, in order, with the rank of its input and the
-dimension that it normalises. `heads` lists `[dimension, count, layout]` for each dimension that holds
+`calls` has an entry for each softmax that the example reached, with the rank of its input and the dimension
+that it normalises. `product` says whether it came straight after a product of activations. `site` is the
+function that calls it and the line within that function. Conversions from before 0.4.0 lack those two.
+
+`heads` lists `[dimension, count, layout]` for each dimension that holds
 heads: it is empty for a single head, and null where the heads could not be told. A dimension holds only
 heads ("whole"), or the batch too, with heads varying fastest ("inner") or slowest ("outer").
 """
@@ -18,6 +22,9 @@ import torch
 from torch import Tensor, nn
 
 from .._sinks import settings_of
+from .._trace.stack import Line
+
+PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm", "einsum", "mm", "mv")
 
 
 def softmax_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, int, Any] | None:
@@ -34,6 +41,44 @@ def softmax_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return logits, dim + logits.ndim if dim < 0 else dim, dtype
 
 
+def follows_product(name: str, args: Sequence[Any], before: bool) -> bool:
+    """Whether the latest product is one of activations, once the function of this name has run.
+
+    A matrix of weights has two dimensions, so factors that both have more are taken for activations. Scores
+    must not be shifted by their maximum, so that ends them as a linear layer does.
+    """
+    if name in PRODUCTS:
+        return all(x.ndim > 2 for x in args[-2:] if isinstance(x, Tensor))
+    return before and name not in ("linear", "scaled_dot_product_attention", "amax", "max")
+
+
+def site_name(line: Line) -> str:
+    code, number = line
+    return f"{code.co_name}+{number - code.co_firstlineno}"
+
+
+def signature(call: dict[str, Any], product: bool = False) -> tuple[int, int, bool]:
+    """What tells one call from another where their sites are unknown, as they are in compiled code."""
+    return call["ndim"], call["dim"], call.get("product", product)
+
+
+def agree(calls: list[dict[str, Any]]) -> bool:
+    return all((x["attends"], x["heads"]) == (calls[0]["attends"], calls[0]["heads"]) for x in calls)
+
+
+def without_repeats(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A loop's calls need one entry, unless only their order could tell them from another call."""
+    kept: list[dict[str, Any]] = []
+    for call in calls:
+        if call not in kept or not agree([x for x in calls if signature(x) == signature(call)]):
+            kept.append(call)
+    return kept
+
+
+def is_written_out(layout: dict[str, Any] | None) -> bool:
+    return layout is not None and any(call["attends"] for call in layout["calls"])
+
+
 def heads_of(layout: dict[str, Any]) -> int | None:
     """The number of heads, if every attention of the block has the same."""
     each = [call["heads"] for call in layout["calls"] if call["attends"]]
@@ -43,6 +88,8 @@ def heads_of(layout: dict[str, Any]) -> int | None:
 
 def broadcast_by_head(values: Tensor, heads: list[list[Any]], shape: Sequence[int]) -> Tensor | None:
     """One value a head, laid out to broadcast against logits of this shape. None if they do not fit."""
+    if math.prod([count for _, count, _ in heads]) != len(values):
+        return None
     sizes = [1] * len(shape)
     for dim, count, _ in heads:
         sizes[dim] = count

@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._core.checks import Sink
-from .._sinks import settings_of
+from .._sinks import is_converted, settings_of
 from .._trace.model_state import preserving, unpack_batch
+from .._trace.softmaxes import TracedSoftmax
 from .._trace.tracer import TracedAttention, trace_attention
+from .blocks import QuietBlock
+from .question import MIXES, Doubt, question, reason_to_leave
+
+
+class _Run(NamedTuple):
+    attention: list[TracedAttention]
+    doubts: list[tuple[str, nn.Module, Doubt]]
+    left_alone: list[tuple[str, str]]  # A module's name, and why its softmax is not attention.
 
 
 class Row(NamedTuple):
@@ -19,7 +28,7 @@ class Row(NamedTuple):
 
 
 class Table(tuple[Row, ...]):
-    """The attention that ran, in order, without repeats."""
+    """The attention that ran, in order and without repeats, and then each softmax that was left alone."""
 
     def __repr__(self) -> str:
         rows = [Row("module", "back end", "sink"), *self]
@@ -30,6 +39,8 @@ class Table(tuple[Row, ...]):
 def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Table:
     """Run `model(*args, **kwargs)` and return a printable table of its attention: module, back end, sink.
 
+    The last rows are the softmax calls that meet activations and are not attention, each with the reason.
+
     A batch may also be given as one dict of keywords or one tuple of arguments, as to
     `diagnostics.measure`. It is unpacked if the model does not accept it whole.
 
@@ -37,7 +48,8 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Table:
     Its buffers, its attributes and the random number generators are left as they were.
 
     Raises:
-        RuntimeError: If ordinary attention ran outside the modules that `where` left out, or none ran.
+        RuntimeError: If ordinary attention ran outside the modules that `where` left out, if none ran,
+            or if a softmax may be attention and `convert` has not been told.
         TypeError: If the attention is in an exported or TorchScript graph, which cannot be read.
 
     Example:
@@ -56,14 +68,16 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Table:
         if kwargs or len(args) != 1 or not isinstance(args[0], (Mapping, tuple, list)):
             raise
         ran = _trace(model, *unpack_batch(args[0], "the batch"))
-    _check_quiet(model, ran, [x for x in ran if _is_off(x.sink) and not x.sink_keys])
-    return Table(dict.fromkeys(Row(x.name or type(model).__name__, x.route, _sink_column(x)) for x in ran))
+    _check_quiet(model, ran, [x for x in ran.attention if _is_off(x.sink) and not x.sink_keys])
+    rows = [(x.name, x.route, _sink_column(x)) for x in ran.attention]
+    rows += [(name, "softmax", f"none: {reason}") for name, reason in ran.left_alone]
+    return Table(dict.fromkeys(Row(name or type(model).__name__, *rest) for name, *rest in rows))
 
 
 def check_converted(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """`verify`, as `convert` needs it: a sink of -inf passes, since the user asked for it."""
     ran = _trace(model, args, kwargs)
-    _check_quiet(model, ran, [x for x in ran if not x.ours])
+    _check_quiet(model, ran, [x for x in ran.attention if not x.ours])
 
 
 def check_runnable(model: object) -> None:
@@ -73,30 +87,57 @@ def check_runnable(model: object) -> None:
         raise ValueError("model must be initialised, got one with lazy parameters: run it once first")
 
 
-def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[TracedAttention]:
-    ran: list[TracedAttention] = []
-    with preserving(model), trace_attention(model, ran.append):
+def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
+    seen: list[TracedAttention | TracedSoftmax] = []
+    with preserving(model), trace_attention(model, seen.append, seen.append) as tracer:
         model(*args, **kwargs)
-    return [attention for attention in ran if not attention.is_withdrawn]
+    ran = _Run([], [], [])
+    for x in seen:
+        if isinstance(x, TracedSoftmax):
+            _judge(x, tracer.names, ran)
+        elif not x.softmaxes:
+            ran.attention.append(x)
+    return ran
 
 
-def _check_quiet(model: nn.Module, ran: list[TracedAttention], ordinary: list[TracedAttention]) -> None:
-    """Raise if no attention ran, or if some that is ordinary was not left out by `where`."""
-    if not ran:
-        raise RuntimeError(f"no attention ran in {type(model).__name__}, so there is nothing to verify")
-    marked = {name: settings for name, x in model.named_modules() if (settings := settings_of(x)) is not None}
-    faults = []
-    for attention in ordinary:
-        # The innermost module with settings around this attention says whether it was left out.
-        owners = [name for name in marked if not name or f"{attention.name}.".startswith(f"{name}.")]
-        if not (owners and marked[max(owners, key=len)].by_where):
-            route = f"{attention.route} with sink=-inf" if attention.ours else attention.route
-            faults.append(f"{attention.name or type(model).__name__} ({route})")
+def _judge(softmax: TracedSoftmax, names: dict[nn.Module, str], ran: _Run) -> None:
+    """Put a softmax where it belongs in `ran`, by `convert`'s rule."""
+    module, route = softmax.owners()[0].module, "softmax1" if softmax.ours else "matmul-softmax-matmul"
+    name, sink, is_quiet = names[module], softmax.sink, softmax.ours and not softmax.is_renormalised
+    if softmax.ours:
+        if not (softmax.mixed_keys or any(is_converted(frame.module) for frame in softmax.running)):
+            return
+        if not is_quiet:
+            route, sink = "softmax1, and then divided by the sum of its weights", -math.inf
+    elif reason := reason_to_leave(softmax, lambda x: isinstance(x, QuietBlock) or not is_converted(x)):
+        return ran.left_alone.extend([(name, reason)] if softmax.used_in else [])
+    elif not (softmax.is_attention or _is_left_out(module, names)):
+        return ran.doubts.append((name, module, Doubt(MIXES, softmax.line)))
+    ran.attention.append(TracedAttention(name, module, route, sink, ours=is_quiet))
+
+
+def _is_left_out(module: nn.Module, names: dict[nn.Module, str]) -> bool:
+    """The innermost module with settings around this one says whether `where` left it out."""
+    around = (x for x, name in names.items() if not name or f"{names[module]}.".startswith(f"{name}."))
+    settings = [found for x in around if (found := settings_of(x)) is not None]
+    return bool(settings) and settings[-1].by_where
+
+
+def _check_quiet(model: nn.Module, ran: _Run, ordinary: list[TracedAttention]) -> None:
+    """Raise if no attention ran, or if some that is or may be ordinary was not left out by `where`."""
+    names, faults = {module: name for name, module in model.named_modules()}, []
+    for attention in (x for x in ordinary if not _is_left_out(x.module, names)):
+        route = f"{attention.route} with sink=-inf" if attention.ours else attention.route
+        faults.append(f"{attention.name or type(model).__name__} ({route})")
     if faults:
         raise RuntimeError(
             f"ordinary softmax attention ran in {', '.join(dict.fromkeys(faults))}. "
             "Call convert(model, example=batch), or use quiet_attention or softmax1 there"
         )
+    if ran.doubts:
+        raise RuntimeError(f"verify cannot tell which of these are attention:\n{question(ran.doubts)}")
+    if not ran.attention:
+        raise RuntimeError(f"no attention ran in {type(model).__name__}, so there is nothing to verify")
 
 
 def _sink_column(attention: TracedAttention) -> str:

@@ -282,6 +282,14 @@ def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
         module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+def is_composite(operator: Any) -> bool:
+    """Whether PyTorch defines the operator by others. A dispatch mode is usually handed those instead."""
+    key = "CompositeImplicitAutograd"
+    return hasattr(operator, "decompose") and torch._C._dispatch_has_kernel_for_dispatch_key(
+        operator.name(), key
+    )
+
+
 def in_backward() -> bool:
     """Whether autograd is running this code, as it does when a checkpoint recomputes."""
     return torch._C._current_graph_task_id() != -1

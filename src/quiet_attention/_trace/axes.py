@@ -56,14 +56,14 @@ def covers(tensor: Tensor, spans: Spans | None, dim: int) -> bool:
     return any(part.dim == dim % tensor.ndim for part in parts(tensor, spans or ()))
 
 
-def in_result(tensor: Tensor, spans: Spans, result: Tensor, *, may_grow: bool) -> Spans | None:
-    """The same axis in an operator's result, or None if it is gone. `may_grow` is for `cat` and padding."""
+def in_result(tensor: Tensor, spans: Spans, result: Tensor, *, may_resize: bool) -> Spans | None:
+    """The same axis in an operator's result, or None if it is gone. `may_resize` is for `cat` or `topk`."""
     shares = []
     for part in parts(tensor, spans):
         dim = part.dim + result.ndim - tensor.ndim
         if result.shape[dim] == tensor.shape[part.dim]:
             shares.append(part._replace(dim=dim))
-        elif may_grow and part.size == tensor.shape[part.dim]:
+        elif may_resize and part.size == tensor.shape[part.dim]:
             shares.append(Part(dim, result.shape[dim]))
         else:
             return None

@@ -1,7 +1,4 @@
-"""Tells attention from every other softmax, by where its input came from and where its result goes.
-
-Attention is a softmax over a product of activations, or over the tokens of a projection, whose result is
-multiplied by activations. A router or a classifier normalises over a projection's features.
+"""Follows each softmax: where its input came from, and where its result goes. `softmaxes.py` judges that.
 
 This is taint tracking. Each storage has a `Tag`, and each operator gives its result a tag from its inputs'.
 """
@@ -9,7 +6,7 @@ This is taint tracking. Each storage has a `Tag`, and each operator gives its re
 import enum
 import math
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +15,8 @@ from torch import Tensor, nn
 from .._core import compat
 from .._core.checks import Sink
 from . import axes
+from .softmaxes import LINEAR_ATTENTION, SOFT_MOE, Projection, TracedSoftmax, has_zero_key
+from .stack import Frame, calling_line
 
 
 class Role(enum.IntEnum):
@@ -26,24 +25,12 @@ class Role(enum.IntEnum):
     CONSTANT = 0  # It is made from parameters and buffers alone.
     POSITIONS = 1  # It is made from a range of numbers, like the coordinates that a soft argmax averages.
     ACTIVATION = 2
-    PROJECTED = 3  # A product with a constant: a router's or classifier's logits, or a learned query's.
-    OUTPUT = 4  # The output of an attention that has been reported.
-    SCORES = 5  # A product of two activations.
-    EXPONENTIALS = 6  # exp(scores), so perhaps a softmax that is written out by hand.
-    WEIGHTS = 7
-
-
-@dataclass
-class Projection:
-    """The result of one linear layer or convolution. Every tag that derives from it shares this object.
-
-    A softmax over its tokens is attention by learned queries, unless a later operator clears `is_attention`.
-    In Soft MoE that is a second softmax of the whole projection, over its features. In linear attention it is
-    a product of the tokens' queries and the pooled values, which sums over those features.
-    """
-
-    numel: int
-    is_attention: bool = True
+    SHARES = 3  # The result of a router's or a classifier's softmax.
+    PROJECTED = 4  # A product with a constant: a router's or classifier's logits, or a learned query's.
+    OUTPUT = 5  # The output of an attention that has been reported.
+    SCORES = 6  # A product of two activations.
+    EXPONENTIALS = 7  # exp(scores), so perhaps a softmax that is written out by hand.
+    WEIGHTS = 8  # The result of any other softmax.
 
 
 class Tag(NamedTuple):
@@ -51,14 +38,16 @@ class Tag(NamedTuple):
     axis: axes.Spans | None = None  # A projection's features, the heads of scores, or the keys of weights.
     sink: Sink = -math.inf  # It is NaN for a sink that is written by hand, and so cannot be read.
     ours: bool = False  # These weights are quiet.
-    sources: tuple[Any, ...] = ()  # The reports of an output, or what `mark` was given for weights.
+    sources: tuple[
+        Any, ...
+    ] = ()  # The reports of an output, or the softmax calls that made weights or shares.
     projection: Projection | None = None  # These are its logits, their weights, or the values so pooled.
+    factors: tuple[Projection | None, ...] = ()  # These scores are a product of those two projections.
     query_axis: axes.Spans | None = None  # In those pooled values, the axis of the projection's features.
     is_reduced: bool = False  # This is the largest of some scores, or the sum of some weights.
     is_relative: bool = False  # These are scores less their largest, or weights over their sum.
     is_reciprocal: bool = False
-    # The next three follow attention that is written with an element-wise product or a late division.
-    is_unsummed_scores: bool = False  # This is q * k.
+    # The next two follow attention that is written with an element-wise product or a late division.
     unsummed_output: "Weights | None" = None  # This is these weights times v, still to be summed over `axis`.
     undivided: tuple[Tensor, ...] = ()  # This is these exponentials @ v, still to be divided by their sum.
 
@@ -69,10 +58,13 @@ class Weights(NamedTuple):
     tag: Tag
     matrix: Tensor | None  # (L, S) or (batch * heads, L, S), if they can be had in that form.
     query_axis: axes.Spans | None = None  # Where the queries lie in the attention's output.
+    keys: int = 1  # How many weights go into each sum.
+    values: Projection | None = None
 
 
 _ACTIVATION, _CONSTANT = Tag(Role.ACTIVATION), Tag(Role.CONSTANT)
 _WEIGHT_SUM = Tag(Role.ACTIVATION, is_reduced=True)
+_RESIZING = ("cat", "constant_pad_nd", "topk", "gather")
 _MAXIMA = ("amax", "max", "logsumexp")
 _SUMS = {"sum": 1, "mean": 1, "linalg_vector_norm": 2}  # Each has the position of its `dim` argument.
 
@@ -80,7 +72,8 @@ _SUMS = {"sum": 1, "mean": 1, "linalg_vector_norm": 2}  # Each has the position 
 class Flow:
     """A tag for each storage, which its views share."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, running: Callable[[], list[Frame]], on_softmax: Any) -> None:
+        self.running, self.on_softmax = running, on_softmax
         self.tags: weakref.WeakKeyDictionary[Any, Tag] = weakref.WeakKeyDictionary()
         self.tag([*model.parameters(), *model.buffers()], _CONSTANT)
 
@@ -93,21 +86,43 @@ class Flow:
             return _CONSTANT
         return self.tags.get(tensor.untyped_storage(), _ACTIVATION) if _is_dense(tensor) else _ACTIVATION
 
-    def mark(self, result: Tensor, source: object) -> None:
-        """Have weights carry `source` to the attention that uses them."""
-        if (tag := self.tag_of(result)).role == Role.WEIGHTS:
-            self.tag(result, tag._replace(sources=(source,)))
-
-    def holds_scores(self, logits: Tensor, dim: int) -> bool:
-        """Whether a softmax of these logits over `dim` gives attention's weights."""
+    def is_router(self, logits: Tensor, dim: int) -> bool:
+        """Whether a softmax of these logits over `dim` is over a projection's features, or over constants."""
         tag = self.tag_of(logits)
-        if tag.role == Role.PROJECTED and tag.axis is not None and logits.ndim > 0:
-            return logits.shape[dim] > 1 and not axes.covers(logits, tag.axis, dim)
-        return tag.role >= Role.SCORES  # Scores may have earlier weights added to them.
+        is_over_features = tag.role == Role.PROJECTED and axes.covers(logits, tag.axis, dim)
+        return is_over_features or tag.role == Role.CONSTANT
 
-    def tag_weights(self, result: Tensor, dim: int, **fields: Any) -> None:
-        keys = axes.of_dim(result, dim) if _is_dense(result) and result.ndim else None
-        self.tag(result, Tag(Role.WEIGHTS, keys, **fields))
+    def after_softmax(self, result: Tensor, logits: Tensor, dim: int, is_router: bool, **quiet: Any) -> None:
+        """Begin to follow a softmax. For `softmax1`, `quiet` has the fields `sink` and `ours`."""
+        if not _is_dense(result) or result.ndim == 0:
+            return
+        tag = self.tag_of(logits)
+        projection = tag.projection if tag.role == Role.PROJECTED else None
+        facts = result.shape[dim], projection, tag.factors, is_router, tag.is_relative
+        softmax = TracedSoftmax(self.running(), calling_line(), *facts, **quiet)
+        self.on_softmax(softmax)
+        if not is_router:
+            keys = axes.of_dim(result, dim)
+            return self.tag(
+                result, Tag(Role.WEIGHTS, keys, sources=(softmax,), projection=projection, **quiet)
+            )
+        if projection and projection.numel == result.numel():
+            projection.reason = SOFT_MOE  # This tells only on a softmax over the same projection's tokens.
+        self.tag(result, Tag(Role.SHARES, sources=(softmax,)))
+
+    def note_product(self, tags: list[Tag]) -> None:
+        """Either factor of a product may be a softmax's result, and the other activations or positions."""
+        for tag, other in (tags, tags[::-1]):
+            if tag.role in (Role.SHARES, Role.WEIGHTS) and other.role not in (Role.CONSTANT, tag.role):
+                for softmax in tag.sources:
+                    softmax.used_in = softmax.used_in or self.running()
+                    softmax.averages_positions |= other.role == Role.POSITIONS
+
+    def note_mixing(self, weights: Weights) -> Weights:
+        for softmax in weights.tag.sources:
+            softmax.note_mixing(self.running(), weights.keys, weights.values)
+            softmax.is_renormalised |= weights.tag.is_relative
+        return weights
 
     def after_matmul(self, result: Tensor, left: Tensor, right: Tensor) -> Weights | None:
         """Tag a matrix product. If it finishes an attention, return that one's weights."""
@@ -120,8 +135,9 @@ class Flow:
         for (matrix, tag, _), (other, other_tag, product) in (sides, sides[::-1]):
             is_one_matrix = matrix.ndim == 2 or matrix.shape[0] == 1 or matrix.stride(0) == 0
             if tag.role == Role.CONSTANT and is_one_matrix:
-                self.tag(result, _times_constant(other, other_tag, product))
+                self.tag(result, self._times_constant(other, other_tag, product))
                 return None
+        self.note_product([tag for _, tag, _ in sides])
         for (matrix, tag, product), (other, other_tag, _) in (sides, sides[::-1]):
             if tag.role >= Role.EXPONENTIALS and other_tag.role == Role.POSITIONS:  # This is a soft argmax.
                 self.tag(result, _ACTIVATION)
@@ -129,15 +145,24 @@ class Flow:
             if tag.role == Role.EXPONENTIALS:
                 tag = _by_row_sums(matrix, tag)
             if tag.role == Role.WEIGHTS:
-                return Weights(tag, matrix, axes.of_dim(product, -2))
-            is_query = other_tag.role in (Role.ACTIVATION, Role.PROJECTED) and other.shape[-2] > 1
+                return self._mixing(matrix, tag, other, other_tag, product)
+            is_query = Role.ACTIVATION <= other_tag.role <= Role.PROJECTED and other.shape[-2] > 1
             if tag.projection and is_query and axes.covers(matrix, tag.query_axis, -1):
-                tag.projection.is_attention = False  # This is linear attention.
+                tag.projection.reason = LINEAR_ATTENTION
         known = [x for x in sides if x[1].axis is not None and x[1].role != Role.CONSTANT]
         heads = max((_head_axis(*side) for side in known), key=axes.size, default=None)
         undivided = tuple(matrix for matrix, tag, _ in sides if tag.role == Role.EXPONENTIALS)
-        self.tag(result, Tag(Role.SCORES, heads, undivided=undivided))
+        factors = tuple(tag.projection for _, tag, _ in sides)
+        self.tag(result, Tag(Role.SCORES, heads, factors=factors, undivided=undivided))
         return None
+
+    def _mixing(self, matrix: Tensor, tag: Tag, values: Tensor, values_tag: Tag, product: Tensor) -> Weights:
+        weights = Weights(tag, matrix, axes.of_dim(product, -2), matrix.numel())
+        if matrix.shape[-1] == 1 or axes.covers(matrix, tag.axis, -1):  # The product sums over the keys.
+            weights = weights._replace(keys=matrix.shape[-1], values=values_tag.projection)
+            for softmax in tag.sources:
+                softmax.has_zero_key |= has_zero_key(values.mT)
+        return self.note_mixing(weights)
 
     def after_other(self, name: str, pointwise: bool, args: Any, kwargs: Any, result: Any) -> Weights | None:
         """Like `after_matmul`, for an operator that is no view, matrix product or attention kernel."""
@@ -146,39 +171,43 @@ class Flow:
             self.tag(outputs, Tag(Role.POSITIONS) if name in ("arange", "linspace") else _ACTIVATION)
             return None
         tags = [self.tag_of(x) for x in inputs]
-        if name == "sum" and tags[0].unsummed_output and _sums_keys(tags[0], *args[:2]):
-            return tags[0].unsummed_output
+        unsummed = tags[0].unsummed_output
+        if unsummed and name in ("sum", "mean") and _sums_keys(tags[0], *args[:2]):
+            self.note_mixing(unsummed)
+            if tags[0].role != Role.WEIGHTS:  # Otherwise it may as well be the sum of masked weights.
+                return unsummed
         if name in ("div", "div_", "mul", "mul_") and (weights := _late_division(name, inputs, tags)):
             return weights
         self._tag_outputs(name, pointwise, args, inputs, tags, outputs)
-        if name == "mul" and len(inputs) == 2:
-            self._tag_elementwise_product(inputs, tags, outputs[0])
-        elif undivided := {id(x): x for tag in tags for x in tag.undivided}:
+        self.tag([x for x in outputs if not x.is_floating_point() and self.tag_of(x).sources], _ACTIVATION)
+        if undivided := {id(x): x for tag in tags for x in tag.undivided}:
             self.tag(outputs[0], self.tag_of(outputs[0])._replace(undivided=tuple(undivided.values())))
+        if unsummed and (pointwise or name == "_to_copy") and "add" not in name:
+            self._tag_unsummed(inputs[0], tags[0], outputs[0], unsummed)
+        elif name in ("mul", "mul_") and len(inputs) == 2:
+            return self._after_elementwise_product(inputs, tags, outputs[0])
         return None
 
     def _tag_outputs(
         self, name: str, pointwise: bool, args: Any, inputs: list[Tensor], tags: list[Tag], outputs: Any
     ) -> None:
         output, first, role = outputs[0], tags[0], max(tag.role for tag in tags)
-        dim = args[1] if len(args) > 1 else None
-        if "softmax" in name and isinstance(dim, int):
-            if name == "_safe_softmax":  # Only SDPA's math back end calls this.
-                return self.tag_weights(output, dim)
-            if self.holds_scores(args[0], dim):
-                return self.tag_weights(output, dim, projection=first.projection)
-            combines = name == "_softmax" and role == Role.PROJECTED and axes.covers(args[0], first.axis, dim)
-            if combines and first.projection and first.projection.numel == output.numel():
-                first.projection.is_attention = False  # This is Soft MoE.
-            return self.tag(output, _CONSTANT if role == Role.CONSTANT else _ACTIVATION)
-        if name == "sum" and first.is_unsummed_scores and list(dim or ()) in ([-1], [inputs[0].ndim - 1]):
-            return self.tag(output, Tag(Role.SCORES))
+        if name == "_safe_softmax":  # Only SDPA's math back end calls this.
+            return self.tag(output, Tag(Role.WEIGHTS))
+        if name in ("_softmax", "_log_softmax"):
+            is_router = self.is_router(args[0], args[1])
+            if name == "_softmax":
+                return self.after_softmax(output, args[0], args[1], is_router)
+            scores = Tag(Role.SCORES, first.axis, factors=first.factors)  # `exp` would make them weights.
+            return self.tag(output, first if is_router else scores)
+        if name.startswith("new_"):
+            return self.tag(outputs, _CONSTANT if role == Role.CONSTANT else _ACTIVATION)
         if name in ("_cdist_forward", "_euclidean_dist"):  # Distances are treated like a matrix product.
             constant = [dim for dim, tag in zip((-2, -1), tags, strict=False) if tag.role == Role.CONSTANT]
-            return self.tag(output, _projected(output, constant[0]) if constant else Tag(Role.SCORES))
+            return self.tag(output, self._projected(output, constant[0]) if constant else Tag(Role.SCORES))
         if name == "convolution" and Role.CONSTANT < role < Role.EXPONENTIALS and tags[1] is _CONSTANT:
-            return self.tag(output, _projected(output, 1))
-        if role == Role.POSITIONS and name not in ("embedding", "index") and not name.startswith("new_"):
+            return self.tag(output, self._projected(output, 1))
+        if role == Role.POSITIONS and name not in ("embedding", "index"):
             return self.tag(outputs, Tag(Role.POSITIONS))
         if role == Role.CONSTANT:
             return self.tag(outputs, _CONSTANT)
@@ -188,23 +217,47 @@ class Flow:
         if role == Role.WEIGHTS and name in _SUMS and _sums_keys(first, args[0], *args[_SUMS[name] :][:1]):
             return self.tag(output, _WEIGHT_SUM)
         if name in ("div", "div_") and first.role == Role.OUTPUT and tags[-1] is _WEIGHT_SUM:
-            for attention in first.sources:
-                attention.renormalised = True
+            for softmax in (x for attention in first.sources for x in attention.softmaxes):
+                softmax.is_renormalised = True
         self.tag(outputs[1:], Tag(role) if role != Role.PROJECTED else _ACTIVATION)
         self.tag(output, _inherited(name.rstrip("_"), pointwise, inputs, tags, output))
 
-    def _tag_elementwise_product(self, inputs: list[Tensor], tags: list[Tag], output: Tensor) -> None:
-        """A product that broadcasts may be weights times values, or queries times keys."""
+    def _after_elementwise_product(
+        self, inputs: list[Tensor], tags: list[Tag], output: Tensor
+    ) -> Weights | None:
+        """Weights times values are attention once they are summed over the keys, or if there is one key."""
         (other, other_tag), (main, tag) = sorted(zip(inputs, tags, strict=True), key=lambda x: x[1].role)
-        result = self.tag_of(output)._replace(undivided=(*tag.undivided, *other_tag.undivided))
-        if other_tag.role >= Role.ACTIVATION and output.ndim > 1:
-            if tag.role == Role.WEIGHTS and output.numel() > main.numel():
-                keys = axes.in_result(main, tag.axis, output, may_grow=False) if tag.axis else None
-                weights = Weights(tag, _as_matrix(main, tag)) if keys else None
-                result = Tag(Role.ACTIVATION, keys, unsummed_output=weights)
-            elif tag.role < Role.SCORES and main.shape != other.shape:
-                result = result._replace(is_unsummed_scores=main.shape[-1:] == other.shape[-1:] != (1,))
-        self.tag(output, result)
+        self.note_product(tags)
+        are_values = Role.ACTIVATION <= other_tag.role < Role.WEIGHTS and other.is_floating_point()
+        if (
+            tag.role != Role.WEIGHTS
+            or not are_values
+            or max(other.numel(), output.numel() - 1) < main.numel()
+        ):
+            return None
+        keys = main.numel() if tag.axis is None else math.prod(x.size for x in axes.parts(main, tag.axis))
+        weights = Weights(tag, _as_matrix(main, tag), None, keys, other_tag.projection)
+        if keys == 1 and output.numel() > main.numel():
+            return self.note_mixing(weights)
+        self._tag_unsummed(main, tag, output, weights)
+        return None
+
+    def _tag_unsummed(self, source: Tensor, tag: Tag, output: Tensor, weights: Weights) -> None:
+        keys = axes.in_result(source, tag.axis or (), output, may_resize=False)
+        self.tag(output, self.tag_of(output)._replace(axis=keys, unsummed_output=weights))
+
+    def _times_constant(self, matrix: Tensor, tag: Tag, product: Tensor) -> Tag:
+        """A product with a constant is a new projection, unless it only mixes the heads' weights."""
+        if tag.role == Role.CONSTANT or (tag.role == Role.EXPONENTIALS and matrix.shape == product.shape):
+            return tag._replace(axis=None)
+        is_weights = tag.role == Role.WEIGHTS and tag.unsummed_output is None
+        if is_weights and tag.axis and not axes.covers(matrix, tag.axis, -1):
+            return tag._replace(axis=axes.in_result(matrix, tag.axis, product, may_resize=False))
+        return self._projected(product, -1)
+
+    def _projected(self, result: Tensor, features: int) -> Tag:
+        projection = Projection(result.numel(), self.running())
+        return Tag(Role.PROJECTED, axes.of_dim(result, features), projection=projection)
 
 
 def _inherited(name: str, pointwise: bool, inputs: list[Tensor], tags: list[Tag], output: Tensor) -> Tag:
@@ -228,9 +281,9 @@ def _inherited(name: str, pointwise: bool, inputs: list[Tensor], tags: list[Tag]
     if with_axis:
         x, _, spans = max(with_axis, key=lambda each: (each[0].numel(), each[1]))
         if x.ndim == output.ndim or (pointwise and x.ndim < output.ndim):
-            axis = axes.in_result(x, spans, output, may_grow=name in ("cat", "constant_pad_nd"))
+            axis = axes.in_result(x, spans, output, may_resize=name in _RESIZING)
     if tag.query_axis and main.shape == output.shape:
-        query_axis = axes.in_result(main, tag.query_axis, output, may_grow=False)
+        query_axis = axes.in_result(main, tag.query_axis, output, may_resize=False)
 
     peers = [other for other in tags if other.role == tag.role]
     takes_maximum = role != Role.WEIGHTS and name in _MAXIMA and output.numel() < main.numel()
@@ -242,24 +295,12 @@ def _inherited(name: str, pointwise: bool, inputs: list[Tensor], tags: list[Tag]
         tag.ours,
         sources=tuple({id(source): source for other in peers for source in other.sources}.values()),
         projection=tag.projection,
+        factors=next((x.factors for x in peers if x.factors and all(x.factors)), ()),
         query_axis=query_axis,
         is_reduced=takes_maximum or tag.is_reduced,
         is_relative=any(x.is_relative for x in peers) or (normalises and any(x.is_reduced for x in tags)),
         is_reciprocal=name == "reciprocal" or (tag.is_reciprocal and len(inputs) == 1),
     )
-
-
-def _times_constant(matrix: Tensor, tag: Tag, product: Tensor) -> Tag:
-    """A product with a constant is a new projection, unless it only mixes the heads' weights."""
-    if tag.role == Role.CONSTANT or (tag.role == Role.EXPONENTIALS and matrix.shape == product.shape):
-        return tag._replace(axis=None)
-    if tag.role == Role.WEIGHTS and tag.axis and not axes.covers(matrix, tag.axis, -1):
-        return tag._replace(axis=axes.in_result(matrix, tag.axis, product, may_grow=False))
-    return _projected(product, -1)
-
-
-def _projected(result: Tensor, features: int) -> Tag:
-    return Tag(Role.PROJECTED, axes.of_dim(result, features), projection=Projection(result.numel()))
 
 
 def _head_axis(matrix: Tensor, tag: Tag, product: Tensor) -> axes.Spans:

@@ -4,8 +4,11 @@ The answer is read from Python's own call stack. A hook on each module would tur
 which `verify` must see, and would be copied and saved with the model.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable, Container
-from types import FrameType
+from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Generic, TypeVar
 
 from torch import nn
@@ -14,6 +17,28 @@ from .._core import compat
 from .._core.compat import ModuleCall
 
 _State = TypeVar("_State")
+Line = tuple[CodeType, int]
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a module. Unlike Python's frame, it keeps none of the call's tensors alive."""
+
+    module: nn.Module
+
+
+def running_lines() -> set[Line]:
+    """Every line that this thread is in the middle of."""
+    return {(frame.f_code, number) for frame, number in traceback.walk_stack(inspect.currentframe())}
+
+
+def calling_line() -> Line:
+    """The innermost running line that is neither PyTorch's nor this library's."""
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        line = frame.f_code, number
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "quiet_attention"):
+            break
+    return line
 
 
 def running_calls(modules: Container[nn.Module]) -> list[ModuleCall]:

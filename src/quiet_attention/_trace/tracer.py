@@ -20,9 +20,11 @@ from .._core.checks import Sink
 from .._core.events import Event
 from .._core.options import Options
 from .._core.prepare import prepare
+from .._sinks import is_converted
 from .flow import Flow, Role, Tag, Weights
 from .model_state import held, no_compile
-from .stack import ModuleStack
+from .softmaxes import TracedSoftmax
+from .stack import Frame, ModuleStack
 
 _MATMULS = {"mm": 0, "mv": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # Each has its first factor's position.
 KERNEL_WORDS = ("attention", "flash_attn", "varlen_attn", "sageattn", "transformer_encoder_layer")
@@ -40,28 +42,32 @@ class TracedAttention:
     weights: Tensor | None = None  # They are (L, S) or (batch * heads, L, S), as they met the values.
     ours: bool = False  # This library computed it, or it is a quiet softmax written by hand.
     sink_keys: bool = False
-    tag: Tag | None = None  # The tag of `weights`.
-    renormalised: bool = False  # The output was later divided by the sum of the weights.
+    softmaxes: tuple[TracedSoftmax, ...] = ()  # For attention that is written out, those that made `weights`.
 
     @property
     def is_withdrawn(self) -> bool:
         """Whether operators that ran after the report showed it to be Soft MoE or linear attention."""
-        return bool(self.tag and self.tag.projection and not self.tag.projection.is_attention)
+        return bool(self.softmaxes) and not self.ours and all(x.reason for x in self.softmaxes)
 
 
 @contextlib.contextmanager
-def trace_attention(model: nn.Module, report: Callable[[TracedAttention], None]) -> Iterator["Tracer"]:
+def trace_attention(
+    model: nn.Module,
+    report: Callable[[TracedAttention], None],
+    on_softmax: Callable[[TracedSoftmax], Any] = id,
+) -> Iterator["Tracer"]:
     """Call `report` after each attention that this thread runs. What `report` itself runs is not watched.
 
     A later `apply_sink` on a reported result rewrites that report's `route` and `sink`.
+    `on_softmax` is given each softmax as it runs. What becomes of its result is filled in later.
     """
-    tracer = Tracer(model, report)
+    tracer = Tracer(model, report, on_softmax)
     with contextlib.ExitStack() as stack:
         stack.enter_context(no_compile())
         stack.enter_context(held("mode flags", compat.restoring_dispatch_flags))
         stack.enter_context(events.subscribed(tracer.on_event))
         stack.callback(tracer.stack.clear)
-        stack.enter_context(torch.inference_mode(False))  # Under it, `matmul` would not be decomposed.
+        stack.enter_context(torch.inference_mode(False))  # What the model caches must stay trainable.
         stack.enter_context(torch.no_grad())
         stack.enter_context(tracer)
         yield tracer
@@ -81,21 +87,14 @@ def is_recorded_graph(module: nn.Module) -> bool:
     return isinstance(graph, torch.fx.Graph) and any(compat.is_operator(x.target) for x in graph.nodes)
 
 
-@dataclass(eq=False)
-class Frame:
-    """One call of a module. Unlike Python's frame, it keeps none of the call's tensors alive."""
-
-    module: nn.Module
-
-
 class Tracer(compat.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: nn.Module, report: Callable[[TracedAttention], None]) -> None:
+    def __init__(self, model: nn.Module, report: Callable[[TracedAttention], None], on_softmax: Any) -> None:
         super().__init__()
-        self.on_attention, self.thread, self.flow = report, threading.get_ident(), Flow(model)
+        self.on_attention, self.thread = report, threading.get_ident()
         self.stack = ModuleStack(model, Frame(model), lambda _, call: Frame(call.module))
-        self.names = self.stack.names
+        self.names, self.flow = self.stack.names, Flow(model, self.stack.states, on_softmax)
         self.graph_name: str | None = None  # The name of a recorded graph in which attention ran.
         self.zero_scores_in: set[nn.Module] = set()  # In these, a product of two activations gives zeros.
 
@@ -131,17 +130,26 @@ class Tracer(compat.DispatchMode):
             for attention in finished:
                 attention.route, attention.sink = f"{attention.route} + apply_sink", event.sink
                 attention.ours = True
+                for softmax in attention.softmaxes:
+                    softmax.ours, softmax.sink = True, event.sink
             if not finished:
                 self.report(event.output, event.route, event.sink, ours=True)
-        elif self.flow.holds_scores(event.input, event.dim):
-            self.flow.tag_weights(event.output, event.dim, sink=event.sink, ours=True)
+        else:  # In a converted block, `softmax1` is attention whatever it looks like.
+            is_converted_call = any(is_converted(frame.module) for frame in self.running)
+            is_router = not is_converted_call and self.flow.is_router(event.input, event.dim)
+            self.flow.after_softmax(
+                event.output, event.input, event.dim, is_router, sink=event.sink, ours=True
+            )
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         if events.is_muted():
-            return result
+            return func(*args, **(kwargs or {}))
+        if compat.is_composite(func) and not any(getattr(x, "is_nested", False) for x in args):
+            with self:  # `linear` arrives whole on MPS, and `matmul` too in a model's own inference mode.
+                return func.decompose(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
         name = func.__name__.partition(".")[0]
         if any(word in name for word in KERNEL_WORDS):
             native = name in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
@@ -166,9 +174,9 @@ class Tracer(compat.DispatchMode):
         return result
 
     def report_written_out(self, result: Tensor, weights: Weights) -> None:
-        tag, matrix, query_axis = weights
+        tag, matrix, query_axis, *_ = weights
         route = "softmax1" if tag.ours else "matmul-softmax-matmul"
-        self.report(result, route, tag.sink, weights=matrix, ours=tag.ours, tag=tag)
+        self.report(result, route, tag.sink, weights=matrix, ours=tag.ours, softmaxes=tag.sources)
         if tag.projection is not None:
             output = self.flow.tag_of(result)
             self.flow.tag(result, output._replace(projection=tag.projection, query_axis=query_axis))

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .._convert.heads import stated_heads
-from .._convert.position_bias import HIDDEN
 from .._convert.softmax_layout import head_index
 from .._core import compat
 from .._core.call import Call
+from .._core.position_bias import HIDDEN
 from .._modules import QuietAttention
 from .._softmax import normalise
 from .._trace.stack import running_calls

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._convert.position_bias import HIDDEN
 from .._core.compat import ModuleCall
+from .._core.position_bias import HIDDEN
 from .._trace.model_state import adding_hooks
 from .._trace.stack import ModuleStack
 from ._structure import ancestors, batch_first_by_name, main_output, named_arguments

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from .._backends import dispatch
 from .._convert.heads import stated_heads
-from .._convert.position_bias import HIDDEN
-from .._convert.softmax_layout import head_index
+from .._convert.softmax_layout import head_index, is_written_out
 from .._core import compat, events
 from .._core.call import Call, SinkKeys
 from .._core.checks import accumulation_dtype
 from .._core.events import Event
+from .._core.position_bias import HIDDEN
 from .._modules import Softmax1
 from .._sinks import settings_of
 from .._trace.model_state import no_compile
@@ -182,7 +182,7 @@ def kept_share(module: nn.Module, event: Event) -> Tensor:
 def _row_sums(module: nn.Module, weights: Tensor, dim: int) -> Tensor | None:
     """(B, H, L), the sums of what `softmax1` returned. None if that does not look like attention."""
     shape, settings = weights.shape, settings_of(module)
-    is_attention = settings is not None and settings.softmax is not None
+    is_attention = settings is not None and is_written_out(settings.softmax)
     by_rows = weights.ndim > 2 and dim == weights.ndim - 1
     if not (is_attention or (by_rows and (weights.ndim == 4 or shape[-1] == shape[-2]))):
         return None

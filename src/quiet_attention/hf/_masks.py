@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers import masking_utils
 
 from .._backends import onnx
-from .._convert.position_bias import HIDDEN
 from .._core import compat
 from .._core.band import CAUSAL, FULL, Band
+from .._core.position_bias import HIDDEN
 
 
 class Structure(NamedTuple):

@@ -4,13 +4,14 @@ import copy
 import functools
 import re
 import sys
-from types import FunctionType
+from collections.abc import Iterable
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .._convert.bytecode import as_function, code_objects, strings, vocabulary
+from .._convert.names import class_scopes, codes
 from .._core import compat
 from .._sinks import Settings, is_converted, learns_sink, settings_of
 from . import _bloom, _converted
@@ -20,23 +21,31 @@ from ._interface import FUSED_SINKS
 # whether it was converted alone, which is without the `PreTrainedModel` that makes its masks.
 _STOCK, _ALONE = "_quiet_stock_implementation", "_quiet_alone"
 _SINKS = "sinks.weight"
-# In front of a pattern of tied weights, this keeps it from matching the tensors that we add.
-_NOT_OURS = r"(?!.*\.(?:sinks|sink_keys)\.)"
+# In front of a pattern of tied weights, these keep it from matching the tensors that we add.
+_NO_SINKS, _NO_ENTRY = r"(?!.*\.(?:sinks|sink_keys)\.)", r"(?!.*\.needs_quiet_attention)"
 
 
 def uses_interface(module: nn.Module) -> bool:
     """Whether this is an attention module that looks its function up in transformers' registry."""
-    cls: type = type(module)
-    return "ALL_ATTENTION_FUNCTIONS" in vocabulary(cls).names and not isinstance(module, PreTrainedModel)
+    return _names(module, "ALL_ATTENTION_FUNCTIONS") and not isinstance(module, PreTrainedModel)
 
 
 def picks_blocks_of_keys(module: nn.Module) -> bool:
-    cls: type = type(module)
-    return "block_indices" in vocabulary(cls).strings
+    return any("block_indices" in _strings(code) for code in _own_code(module))
 
 
-def harmless_names(module: nn.Module) -> frozenset[str]:
-    return frozenset()
+def _own_code(module: nn.Module) -> Iterable[CodeType]:
+    return (code for scope in class_scopes(type(module)) for x in scope.values() for code in codes(x))
+
+
+def _names(module: nn.Module, name: str) -> bool:
+    return any(name in code.co_names for code in _own_code(module))
+
+
+def _strings(code: CodeType) -> set[str]:
+    """The code's string constants and the names of its keywords."""
+    groups = (x if isinstance(x, (tuple, frozenset)) else [x] for x in code.co_consts)
+    return {x for group in groups for x in group if isinstance(x, str)}
 
 
 def install(part: nn.Module) -> None:
@@ -72,9 +81,8 @@ def install(part: nn.Module) -> None:
 
     for model in models:  # An inner model comes after the one around it, so its settings win.
         _switch_copied_configs(model)
-        sinks = [f"{name}.sinks" for name, module in model.named_modules() if learns_sink(module)]
-        _keep_untied(model, sinks)
-        if sinks:  # transformers then gives the sinks FSDP groups of their own, as their dtype needs.
+        _keep_untied(model)
+        if any(map(learns_sink, model.modules())):  # transformers then gives them FSDP groups of their own.
             model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), _SINKS}
         is_tower = "input_ids" not in str(model.main_input_name) and not model.config.sub_configs
         for settings in filter(None, map(settings_of, model.modules())):
@@ -90,12 +98,14 @@ def _switch_copied_configs(model: PreTrainedModel) -> None:
                 config._attn_implementation_internal = model.config._attn_implementation
 
 
-def _keep_untied(model: PreTrainedModel, sinks: list[str]) -> None:
+def _keep_untied(model: PreTrainedModel) -> None:
     """A model that shares whole layers, as Zamba does, would tie their sinks each time it ties weights."""
     tied = model._tied_weights_keys
     if isinstance(tied, dict):
-        patterns = {x for pair in tied.items() for x in pair}
-        spared = {x: _NOT_OURS + x for x in patterns if any(re.match(x, f"{name}.weight") for name in sinks)}
+        patterns = {x for pair in tied.items() for x in pair if _NO_ENTRY not in x}
+        quiet = [f"{name}." for name, module in model.named_modules() if is_converted(module)]
+        is_shared = any(re.match(x, name) for x in patterns for name in quiet)
+        spared = {x: _NO_ENTRY + _NO_SINKS + x for x in patterns if is_shared and not x.endswith("weight")}
         if spared:
             model._tied_weights_keys = {spared.get(a, a): spared.get(b, b) for a, b in tied.items()}
 
@@ -119,14 +129,15 @@ def uninstall(part: nn.Module) -> list[PreTrainedConfig]:
         ):
             compat.remove_pre_hook(module, hook)
         if isinstance(tied := vars(module).get("_tied_weights_keys"), dict):
-            untouched = {a.removeprefix(_NOT_OURS): b.removeprefix(_NOT_OURS) for a, b in tied.items()}
-            vars(module)["_tied_weights_keys"] = untouched
+            pairs: Any = (
+                [x.replace(_NO_SINKS, "").replace(_NO_ENTRY, "") for x in pair] for pair in tied.items()
+            )
+            vars(module)["_tied_weights_keys"] = dict(pairs)
         if kept := vars(module).get("_keep_in_fp32_modules_strict"):
             vars(module)["_keep_in_fp32_modules_strict"] = set(kept) - {_SINKS}
         vars(module).pop(_STOCK, None)
         vars(module).pop(_ALONE, None)
-        cls: type = type(module)
-        if uses_interface(module) and "sinks" in vocabulary(cls).names and not hasattr(module, "sinks"):
+        if uses_interface(module) and _names(module, "sinks") and not hasattr(module, "sinks"):
             vars(module)["sinks"] = None  # Learned sinks had replaced this placeholder.
     for module, config in configs.items():
         config._attn_implementation_internal = stock[module]
@@ -181,10 +192,10 @@ def _has_sdpa_branch(cls: type) -> bool:
     own = [x for x in vars(source).values() if isinstance(x, (type, FunctionType))]
     own = [x for x in (*own, cls) if x.__module__ == cls.__module__]
     members = [member for x in own for member in (vars(x).values() if isinstance(x, type) else [x])]
-    if any(isinstance(x, type) and "forward" in vars(x) and not vocabulary(x).readable for x in own):
-        return True
-    codes = [code for x in map(as_function, members) if x is not None for code in code_objects(x.__code__)]
-    return any("_attn_implementation" in code.co_names and "sdpa" in strings(code) for code in codes)
+    if any(isinstance(x, type) and "forward" in vars(x) and not any(codes(vars(x)["forward"])) for x in own):
+        return True  # A `forward` is not Python, so it cannot be read.
+    all_code = (code for member in members for code in codes(member))
+    return any("_attn_implementation" in code.co_names and "sdpa" in _strings(code) for code in all_code)
 
 
 def _has_eager_blocks(model: PreTrainedModel) -> bool:

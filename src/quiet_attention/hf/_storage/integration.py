@@ -7,9 +7,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..._convert.apply import Integration
-from ..._convert.heads import has_builtin_sinks
-from ..._convert.kinds import Kind
-from ..._sinks import Settings, is_converted, learns_sink
+from ..._convert.kinds import Kind, repr_with_sink
+from ..._sinks import Settings, is_converted
 from ..._state_dict import update_entry
 from .. import _absorbed, _bloom, _models
 from . import record
@@ -28,9 +27,7 @@ class _InterfaceKind(Kind):
 
 def _show_sink(module: nn.Module) -> None:
     """The module keeps its class, so it gets an `extra_repr` of its own, in a form that pickles."""
-    sink = "learned" if learns_sink(module) or has_builtin_sinks(module) else vars(module)["_quiet"].sink
-    parts = filter(None, (type(module).extra_repr(module), f"sink={sink}"))
-    vars(module)["extra_repr"] = partial(str, ", ".join(parts))
+    vars(module)["extra_repr"] = partial(str, repr_with_sink(module, type(module).extra_repr(module)))
 
 
 class _HuggingFace(Integration):
@@ -46,8 +43,8 @@ class _HuggingFace(Integration):
             return "has had its forward replaced, and may not use the attention interface"
         return None
 
-    def harmless_names(self, module: nn.Module) -> frozenset[str]:
-        return _models.harmless_names(module)
+    def wrote(self, module: nn.Module) -> bool:
+        return type(module).__module__.startswith(("transformers.", "diffusers."))
 
     def first_settings(self, module: nn.Module, settings: Settings) -> Settings:
         if _bloom.is_bloom(module) and settings.softmax is not None:
