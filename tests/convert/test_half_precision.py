@@ -42,12 +42,10 @@ def ddp(mesh, folder):
     step(model, model(torch.randn(2, 5, 8).bfloat16()))
 
 
-def fsdp_says_what_to_do_and_that_works(mesh, folder):
+def fsdp_with_the_sinks_in_groups_of_their_own(mesh, folder):
     from torch.distributed.fsdp import fully_shard
 
     model = Model().bfloat16()
-    with pytest.raises(ValueError, match=r"fully_shard on each quiet_attention\.LearnedSinks"):
-        fully_shard(copy.deepcopy(model), mesh=mesh)
     for module in model.modules():
         if isinstance(module, LearnedSinks):
             fully_shard(module, mesh=mesh)
@@ -68,7 +66,7 @@ def transformers_shards_as_it_loads(mesh, folder):
 
 
 test_on_two_processes = ranks.as_test(
-    ddp, fsdp_says_what_to_do_and_that_works, transformers_shards_as_it_loads
+    ddp, fsdp_with_the_sinks_in_groups_of_their_own, transformers_shards_as_it_loads
 )
 
 

@@ -52,6 +52,7 @@ class _Finder:
         )
         # A layer that the example skipped is like another of its class that ran.
         self.twins = {(type(x), stated_heads(x)): finding for x, finding in example.found.items()}
+        self.kin = {type(x): finding for x, finding in example.found.items()}
         self.ran_without_attention = {type(x) for x in example.modules if x not in example.found}
         # A block redirects the calls of its children too, and of those whose methods it calls directly.
         blocks = (x for x in self.modules if isinstance(x, listed) or is_converted(x) or x in example.found)
@@ -81,6 +82,8 @@ class _Finder:
         twin = self.twins.get((type(module), stated_heads(module)))
         if twin is not None and (lines or type(module) not in self.ran_without_attention):
             return twin
+        if lines and (alike := self.kin.get(type(module))) and not alike.doubt:
+            return Finding(problem=alike.problem)  # Its number of heads differs, so the layout does not fit.
         if isinstance(module, self.listed):
             return self.judge_listed(reading)
         if module in self.in_block and self.is_covered(reading):

@@ -7,6 +7,7 @@ attention, which are a softmax and a product. `convert` then asks for an example
 import contextlib
 import dis
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ from .._trace.stack import Line
 
 # General libraries are not read. The few of their functions that attend are known by name.
 _LIBRARY = re.compile(
-    r"(torch|numpy|einops|accelerate|peft|huggingface_hub|safetensors|(pytorch_)?lightning|quiet_attention)(\.|$)"
+    r"(torch|numpy|einops|einx|accelerate|peft|huggingface_hub|safetensors|(pytorch_)?lightning|quiet_attention)(\.|$)"
     r"|transformers\.(?!models\.|integrations\.(sdpa|flash|flex))|diffusers\.(utils|loaders|models\.modeling_utils)"
 )
 SDPA = re.compile("scaled_dot_product_attention|dispatch_attention_fn")  # diffusers calls it by the second.
@@ -32,6 +33,7 @@ KERNEL = re.compile(
 SOFTMAX = re.compile(r"(?!.*(log|gumbel)).*softmax(2d)?", re.IGNORECASE)
 MATMUL = re.compile("matmul|mm|bmm|addmm|baddbmm|einsum|tensordot|contract|dot|mv|inner")
 SUM = re.compile("sum|vecdot|index_add_?|scatter_add_?")
+_MOST_FUNCTIONS = 200  # A method that reaches more has wandered into some large library.
 _WRAPPED = ("__wrapped__", "__func__", "__self__", "func", "args", "keywords", "fget", "_init_fn")
 
 
@@ -108,7 +110,10 @@ class Reach:
         self.children: dict[nn.Module, Line] = {}  # The registered modules that it names.
         self._registered, self._seen = registered, {id(module): module}
         self._scopes: list[Mapping[str, Any]] = [vars(module), module._modules, *class_scopes(type(module))]
-        self._visit(function, (next(codes(function), Reach.__init__.__code__), 0))
+        self._functions: list[FunctionType] = []
+        self._visit(function, (Reach.__init__.__code__, 0))
+        for found in itertools.islice(self._functions, _MOST_FUNCTIONS):  # The list grows, nearest first.
+            self._read(found.__code__, found.__globals__)
 
     def _visit(self, obj: Any, line: Line) -> None:
         if obj is None or isinstance(obj, (str, int, float, Tensor)):
@@ -131,7 +136,7 @@ class Reach:
             for held in self._open(obj):
                 self._visit(held, line)
             if isinstance(obj, FunctionType) and not is_library(obj.__globals__.get("__name__")):
-                self._read(obj.__code__, obj.__globals__)
+                self._functions.append(obj)
 
     def _open(self, obj: Any) -> Iterator[Any]:
         """Let later names find an object's members, and yield what may run when it is called or indexed."""

@@ -284,10 +284,9 @@ def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
 
 def is_composite(operator: Any) -> bool:
     """Whether PyTorch defines the operator by others. A dispatch mode is usually handed those instead."""
-    key = "CompositeImplicitAutograd"
-    return hasattr(operator, "decompose") and torch._C._dispatch_has_kernel_for_dispatch_key(
-        operator.name(), key
-    )
+    name = operator.name() if isinstance(operator, torch._ops.OpOverload) else ""
+    is_dispatched = bool(name) and torch._C._dispatch_has_kernel(name)
+    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
 
 
 def in_backward() -> bool:

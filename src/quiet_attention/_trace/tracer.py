@@ -146,7 +146,7 @@ class Tracer(compat.DispatchMode):
     ) -> Any:
         if events.is_muted():
             return func(*args, **(kwargs or {}))
-        if compat.is_composite(func) and not any(getattr(x, "is_nested", False) for x in args):
+        if not any(getattr(x, "is_nested", False) for x in args) and compat.is_composite(func):
             with self:  # `linear` arrives whole on MPS, and `matmul` too in a model's own inference mode.
                 return func.decompose(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
@@ -174,12 +174,12 @@ class Tracer(compat.DispatchMode):
         return result
 
     def report_written_out(self, result: Tensor, weights: Weights) -> None:
-        tag, matrix, query_axis, *_ = weights
+        tag, matrix = weights.tag, weights.matrix
         route = "softmax1" if tag.ours else "matmul-softmax-matmul"
         self.report(result, route, tag.sink, weights=matrix, ours=tag.ours, softmaxes=tag.sources)
-        if tag.projection is not None:
-            output = self.flow.tag_of(result)
-            self.flow.tag(result, output._replace(projection=tag.projection, query_axis=query_axis))
+        query_axis = weights.query_axis if tag.projection else None
+        output = self.flow.tag_of(result)._replace(projection=tag.projection or weights.values)
+        self.flow.tag(result, output._replace(query_axis=query_axis))
 
     def should_zero(self, product: Tensor) -> bool:
         is_scores = self.flow.tag_of(product).role == Role.SCORES
