@@ -4,8 +4,10 @@ The entry is a buffer that holds a zero, and its name says which sink the module
 checks its keys refuses another conversion, and no cast or average of the values can change what it says.
 """
 
+import contextlib
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,6 +64,18 @@ def update_entry(module: nn.Module) -> None:
 def remove_entry(module: nn.Module) -> None:
     for name in list(filter(is_entry, module._buffers)):
         delattr(module, name)
+
+
+@contextlib.contextmanager
+def without_entries(model: nn.Module) -> Iterator[None]:
+    """For another library's strict copy of weights, where the conversion is checked in another way."""
+    for module in model.modules():
+        remove_entry(module)
+    try:
+        yield
+    finally:
+        for module in model.modules():
+            update_entry(module)
 
 
 def remove_hooks(module: Any) -> None:

@@ -1,7 +1,5 @@
 """Learned sinks in a half-precision model, under the tools that cast, wrap and shard it."""
 
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist

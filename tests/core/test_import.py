@@ -19,7 +19,7 @@ before = state()
 import quiet_attention as qa, quiet_attention.testing, quiet_attention.diagnostics
 x = torch.randn(1, 2, 3, 4, requires_grad=True)
 (qa.quiet_attention(x, x, x) + qa.softmax1(x) + qa.log_softmax1(x)).sum().backward()
-qa.testing.check_softmax(qa.softmax1)
+qa.testing.check_softmax1(qa.softmax1)
 assert state() == before
 qa.QuietAttention(4, 2)
 assert all(now != then for now, then in zip(state(), before))

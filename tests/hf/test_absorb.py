@@ -289,7 +289,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
 REFUSED = {
     "start token reads the text": lambda: build("bert"),
     "has an encoder": lambda: build("t5"),
-    "attention that is written out": lambda: tiny("bloom"),
+    "BloomAttention. may have attention that is written out": lambda: tiny("bloom"),
     "recurrent or convolution": lambda: tiny("lfm2", layer_types=["conv", "full_attention"]),
     "do not pass keywords down": lambda: tiny("stablelm"),
     "such as chunks": lambda: tiny("llama4_text", intermediate_size_mlp=32, num_local_experts=2),
@@ -310,7 +310,7 @@ def test_a_refused_model_is_left_as_it_was(reason):
         return hooks, list(model.state_dict()), model.config.to_dict(), model(**ids).logits.tolist()
 
     before = state()
-    with pytest.raises(ValueError, match=f"cannot be absorbed: .*{reason}"):
+    with pytest.raises(ValueError, match=f"(?s)cannot be absorbed: .*{reason}"):
         hf.absorb(model, PREFIX)
     assert state() == before
 

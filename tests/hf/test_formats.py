@@ -9,13 +9,13 @@ import torch
 import transformers as T
 from safetensors.torch import load_file
 
-from quiet_attention import hf
+from quiet_attention import convert, hf
 from tests.support import oracle
 from tests.support.hf_models import logits, with_extra_logit
 from tests.support.oracle import assert_near
 from tests.support.saved import oracle_for, train
 
-FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parent / f"format_v{x}" for x in "123")
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format_v{x}" for x in "1234")
 LEARNED = torch.tensor([0.5, 2.0])
 load = T.AutoModelForCausalLM.from_pretrained
 
@@ -36,7 +36,9 @@ def stock(folder):
 
 
 @pytest.mark.parametrize(
-    "folder", [FORMAT_1, FORMAT_2 / "converted", FORMAT_3 / "converted"], ids=list("123")
+    "folder",
+    [FORMAT_1, FORMAT_2 / "converted", FORMAT_3 / "converted", FORMAT_4 / "converted"],
+    ids=list("1234"),
 )
 @pytest.mark.parametrize("options", [{}, {"output_attentions": True}])
 def test_a_converted_model(folder, options):
@@ -63,6 +65,13 @@ def test_attention_that_is_written_out(monkeypatch):
     assert_near(actual, logits(stock(FORMAT_2 / "written"), "llama"))
 
 
+def test_attention_that_is_written_out_and_known_by_its_site():
+    fresh = convert(stock(FORMAT_4 / "written"), example=torch.arange(10).view(2, 5), sink=LEARNED)
+    actual = logits(load(FORMAT_4 / "written"), "llama")
+    assert_near(actual, logits(fresh, "llama"))
+    assert not torch.allclose(actual, logits(stock(FORMAT_4 / "written"), "llama"), atol=1e-4)
+
+
 def test_an_absorbed_model():
     """With one layer, a query computes what it would with only its window of 3 behind the prefix."""
     text = torch.arange(10, 19)[None]
@@ -70,7 +79,9 @@ def test_an_absorbed_model():
     assert_near(load(FORMAT_2 / "absorbed")(text).logits[:, -1], expected)
 
 
-@pytest.mark.parametrize("folder", [FORMAT_2 / "adapter", FORMAT_3 / "adapter", FORMAT_3 / "frozen_adapter"])
+@pytest.mark.parametrize(
+    "folder", [FORMAT_2 / "adapter", FORMAT_3 / "adapter", FORMAT_3 / "frozen_adapter", FORMAT_4 / "adapter"]
+)
 def test_an_adapter(folder):
     """LoRA of rank 1 and alpha 2 on the values, with learned sinks, loaded onto a stock base."""
     peft = pytest.importorskip("peft")

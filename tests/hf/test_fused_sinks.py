@@ -206,7 +206,7 @@ def test_a_conversion_that_adds_no_sink_saves_a_stock_checkpoint(name, tmp_path)
     models["ours"].config.save_pretrained(tmp_path / "config")
     assert "quiet" not in (tmp_path / "config" / "config.json").read_text()
     loaded = hf.from_pretrained(auto_class(name), tmp_path / "whole" / "ours")
-    assert {row.backend for row in verify(loaded, TOKENS)} == {"fused"}
+    assert {row.backend for row in verify(loaded, TOKENS) if "attn" in row.module} == {"fused"}
     for side, model in models.items():
         torch.manual_seed(0)
         models[side] = peft.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"]))
@@ -236,7 +236,7 @@ def test_a_folder_that_was_saved_with_its_conversion_still_opens(tmp_path):
     stock = build("gpt_oss", torch.float32)
     stock.load_state_dict(model.state_dict())
     near(results(model)[0], results(stock.double())[0])
-    assert {row.backend for row in verify(model, TOKENS)} == {"fused"}
+    assert {row.backend for row in verify(model, TOKENS) if "attn" in row.module} == {"fused"}
 
 
 def test_sparse_keys_without_their_mask_are_refused():

@@ -40,6 +40,9 @@ def test_verify(name):
     with pytest.raises(RuntimeError, match="ordinary softmax"):
         verify(model, **keywords)
     table = verify(convert(model, learn_sink=name != "gpt_oss"), **keywords)
+    routers = [row for row in table if row.backend == "softmax"]
+    assert [row.sink[:14] for row in routers] == ["none: a router"] * 2 * (name == "gpt_oss")
+    table = table[: len(table) - len(routers)]
     assert len(table) == {"t5": 6, "whisper": 3}.get(name, 2)
     assert {row.backend for row in table} == {"reference" if name == "gemma2" else "fused"}
 
@@ -142,7 +145,7 @@ def test_architectures_that_ignore_the_interface_are_refused(name):
     model = T.AutoModel.from_config(config)
     before = model.config.to_dict()
     with pytest.raises(
-        ValueError, match=f"{type(model).__name__} cannot be converted.*written out.*example="
+        ValueError, match=r"(?s)may have attention that is written out, at .*modeling_.*example="
     ):
         convert(model)
     assert model.config.to_dict() == before

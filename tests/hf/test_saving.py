@@ -280,7 +280,7 @@ def mixed():
         (("modules", FIXED, "softmax"), {"calls": [{}]}, r"\.softmax.calls\[0\].ndim is missing"),
         (("modules", FIXED, "softmax"), {"calls": [CALL], "bias": "other"}, r"\.softmax.bias must"),
         (("modules", FIXED, "softmax"), {"calls": [{**CALL, "heads": [[3, 4, "whole"]]}]}, r"\.heads must"),
-        (("modules", FIXED, "softmax"), {"calls": [{**CALL, "attends": False}]}, "one that attends"),
+        (("modules", FIXED, "softmax"), {"calls": [{**CALL, "site": 3}]}, r"\.site must"),
         (("modules", FIXED, "sink"), 1.0, f"{FIXED} had sink=0.0, and here has sink=1.0"),
         (("modules", FIXED, "snik"), 1, r"\.snik is not a key"),
         (("modules", FIXED, "backend"), "flash", r"\.backend must"),

@@ -79,7 +79,7 @@ def test_other_rotary_settings_are_refused(absorbed, tmp_path):
 def stock_twin(model):
     config = T.LlamaConfig(**{x: getattr(model.config, x) for x in (*DECODER, "rms_norm_eps")})
     twin = T.LlamaForCausalLM(config)
-    twin.load_state_dict({name: x for name, x in model.state_dict().items() if "sink_keys" not in name})
+    twin.load_state_dict({name: x for name, x in model.state_dict().items() if "sink" not in name})
     return twin.double()
 
 

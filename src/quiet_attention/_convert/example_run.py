@@ -24,7 +24,9 @@ _SHIFTED = (
     "subtracts the largest score before its softmax, which would tie the sink to that score: "
     "remove the subtraction, which softmax does not need"
 )
-_RENORMALISED = "divides its attention weights by their sum, which would cancel the sink: leave it out with where"
+_RENORMALISED = (
+    "divides its attention weights by their sum, which would cancel the sink: leave it out with where"
+)
 _HAS_SINK = (
     "has a sink already, as {}, and conversion would add a second: turn that off, or leave it out with where"
 )

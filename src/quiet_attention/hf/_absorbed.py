@@ -25,6 +25,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from .._core import compat
 from .._core.call import SinkKeys
 from .._sinks import settings_of
+from .._state_dict import update_entry
 from .._trace.model_state import evaluating
 from . import _converted, _rotary
 from ._placement import cache as _cache
@@ -175,6 +176,7 @@ def attach(model: nn.Module, absorbed: Absorbed, keys: dict[nn.Module, StoredKey
     decoder = decoder_of(model, list(keys))
     for module, sink_keys in keys.items():
         module.sink_keys = sink_keys.train(module.training)
+        update_entry(module)
     decoder.absorbed = model.absorbed = absorbed  # type: ignore[assignment]
     decoder._quiet_arguments = tuple(inspect.signature(decoder.forward).parameters)
     decoder._quiet_frequencies = tuple(sorted({x.rotation.frequencies for x in keys.values() if x.rotation}))
@@ -205,7 +207,8 @@ def release(model: nn.Module) -> None:
     """Undo `attach`. The model is then converted, and computes its prefix again."""
     ours = (behind_the_prefix, after_the_prefix, fill_idle_tokens, _rotary.exact_angles)
     for module in list(model.modules()):
-        module._modules.pop("sink_keys", None)
+        if module._modules.pop("sink_keys", None) is not None:
+            update_entry(module)
         if isinstance(module.__dict__.get("absorbed"), Absorbed):
             for name in ("absorbed", "_quiet_arguments", "_quiet_frequencies", "_quiet_last"):
                 module.__dict__.pop(name, None)

@@ -131,6 +131,9 @@ class _Planner(NamedTuple):
     def _may_split(self, block: Block) -> bool:
         if not block.band.is_causal():
             return not block.band.is_full()
+        # With wider vectors than AVX2's, blocks beat one forward call only here, where that skips no key.
+        if not (self.backward or _IS_AVX2 or (self.threads == 1 and 256 < len(block.queries) <= 512)):
+            return False
         # In half precision, the sums over blocks would be rounded once more, or need float32 copies.
         return len(block.queries) >= _MIN_CAUSAL_QUERIES and not self.is_half
 

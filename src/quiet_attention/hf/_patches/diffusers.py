@@ -9,6 +9,7 @@ from torch import nn
 from ..._convert.apply import Entry
 from ..._core.patching import patch, require
 from ..._sinks import Settings
+from ..._state_dict import without_entries
 from .._storage import checks, loading, marks, record, saving
 
 _CONFIGS, _MODELS = "diffusers.configuration_utils", "diffusers.models.modeling_utils"
@@ -102,7 +103,8 @@ def load_file(
 @patch("diffusers.models.controlnets.controlnet", "ControlNetModel.from_unet")
 def copy_unet(original: Any, unet: Any) -> Any:
     """These build another class around the UNet's blocks. New attention, as for motion, stays ordinary."""
-    model = original()
+    with without_entries(unet):
+        model = original()
     if (stored := record.describe(unet)) is not None:
         saved = record.read(stored)
         modules = record.named_modules(unet)

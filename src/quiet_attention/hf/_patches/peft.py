@@ -6,7 +6,7 @@ import torch
 
 from ..._core.patching import patch, require
 from ..._sinks import holds_converted
-from ..._state_dict import entries_of, remove_entry, update_entry
+from ..._state_dict import entries_of, without_entries
 from .. import _absorbed
 from .._absorb.absorb import absorb_again
 from .._storage import adapters, marks, record
@@ -146,14 +146,8 @@ def fsdp_checkpoint(original: Any) -> Any:
 @patch("accelerate.utils.fsdp_utils", "load_fsdp_model")
 def load_fsdp_checkpoint(original: Any, fsdp_plugin: Any, model: Any) -> Any:
     """A sharded checkpoint must hold every key that the model has, and an older one has no entries."""
-    modules = list(model.modules()) if "SHARDED" in str(fsdp_plugin.state_dict_type) else []
-    for module in modules:
-        remove_entry(module)
-    try:
+    with without_entries(model if "SHARDED" in str(fsdp_plugin.state_dict_type) else torch.nn.Module()):
         return fsdp_checkpoint(original)
-    finally:
-        for module in modules:
-            update_entry(module)
 
 
 @patch("peft", "LoraModel.subtract_mutated_init")

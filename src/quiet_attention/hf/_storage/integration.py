@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 from ..._convert.apply import Integration
 from ..._convert.kinds import Kind, repr_with_sink
 from ..._sinks import Settings, is_converted
-from ..._state_dict import update_entry
 from .. import _absorbed, _bloom, _models
 from . import record
 
@@ -55,7 +54,6 @@ class _HuggingFace(Integration):
         _models.install(model)
         for module in filter(_models.uses_interface, filter(is_converted, model.modules())):
             _show_sink(module)
-            update_entry(module)  # Absorbing comes here too, and changes a module whose sink is -inf.
         models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         # Several models may share a config. Its record is that of the outermost.
         for outermost in {id(x.config): x for x in reversed(models)}.values():
