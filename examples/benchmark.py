@@ -301,23 +301,44 @@ def module(bench):
     bench.compare(f"L = {length}, train, 56% of the keys real", *sides)
 
 
+@torch.no_grad()
 def cached(bench):
-    """A decode step of QuietAttention(512, 8) with a KVCache, against the same step given every key again"""
-    layer = qa.QuietAttention(512, 8, batch_first=True, device=bench.device, dtype=bench.dtype).eval()
-    x = bench.randn(1, 1024, 512)
-    prompt, token = x[:, :-1], x[:, -1:]
-    with torch.no_grad():
-        for need_weights in (False, True):
-            attend, cache = partial(layer, is_causal=True, need_weights=need_weights), qa.KVCache()
-            attend(prompt, prompt, prompt, cache=cache)
-            after_prompt = dict(vars(cache))
+    """Decoding with a cache, against a cache that is sliced by hand, and against stock's whole-prefix loop"""
+    for heads, groups, width in ((8, 8, 64), (32, 8, 128)):
+        query, (key, value, _) = bench.randn(1, heads, 1, width), bench.qkv(groups, 4097, width, grad=False)
+        attend, cache = partial(qa.quiet_attention, is_causal=True, enable_gqa=True), qa.KVCache()
+        attend(key[:, :, :-1], key[:, :, :-1], value[:, :, :-1], cache=cache)
+        new = key[:, :, -1:].clone(), value[:, :, -1:].clone()
+        buffers = [F.pad(x, (0, 0, 0, 2047)) for x in (key, value)]
 
-            def cached_step(attend=attend, cache=cache, after_prompt=after_prompt):
-                vars(cache).update(after_prompt)  # Every timed step is then the 1024th.
-                return attend(token, token, token, cache=cache)
+        def ours(query=query, attend=attend, cache=cache, new=new):
+            attend(query, *new, cache=cache)
+            cache.crop(4096)  # Every timed step is then the 4,097th.
 
-            uncached = partial(attend, token, x, x, query_offset=1023)
-            bench.compare(f"1024 keys, `need_weights={need_weights}`", cached_step, uncached, memory=True)
+        def by_hand(query=query, attend=attend, buffers=buffers, new=new):
+            buffers[0][:, :, 4096:4097], buffers[1][:, :, 4096:4097] = new
+            attend(query, *(x[:, :, :4097] for x in buffers), query_offset=4096)
+
+        bench.compare(f"a step behind 4,096 keys, {heads} heads x {width} over {groups}", ours, by_hand)
+
+    stock = nn.Transformer(512, 8, batch_first=True, device=bench.device, dtype=bench.dtype).eval()
+    model = qa.convert(copy.deepcopy(stock, {id(x): x for x in stock.parameters()}))
+    source = bench.randn(1, 64, 512)
+    future = nn.Transformer.generate_square_subsequent_mask(256, bench.device, bench.dtype)
+
+    def with_cache():
+        memory, token = model.encoder(source), source[:, :1]
+        with qa.decoding(model.decoder):
+            for _ in range(256):
+                token = model.decoder(token, memory)
+
+    def whole_prefix():
+        memory, text = stock.encoder(source), source[:, :1]
+        for length in range(1, 257):
+            output = stock.decoder(text, memory, future[:length, :length], tgt_is_causal=True)
+            text = torch.cat([text, output[:, -1:]], 1)
+
+    bench.compare("256 tokens from `nn.Transformer(512, 8)`", with_cache, whole_prefix, few=True)
 
 
 def softmax(bench):

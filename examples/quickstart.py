@@ -46,23 +46,15 @@ def abstention(model, tokens):
 
 
 @torch.no_grad()
-def next_logits(model, tokens, caches):
-    """Run only the new tokens. torch's layer passes no cache on, so its two steps are written out here."""
-    x = model.embed(tokens, caches[0].length)
-    for layer, cache in zip(model.encoder.layers, caches, strict=True):
-        normed = layer.norm1(x)
-        x = x + layer.self_attn(normed, normed, normed, need_weights=False, is_causal=True, cache=cache)[0]
-        x = x + layer.linear2(layer.activation(layer.linear1(layer.norm2(x))))
-    return model.head(model.encoder.norm(x[:, -1]))
-
-
 def generate(model, prompt):
-    """Continue the prompt to the model's length, a byte at a time."""
-    caches, text = [qa.KVCache() for _ in model.encoder.layers], list(prompt.encode())
+    """Continue the prompt to the model's length. Each call takes only the new bytes."""
+    text = list(prompt.encode())
     tokens = torch.tensor([text])
-    while len(text) < LENGTH:
-        tokens = torch.multinomial((next_logits(model, tokens, caches) / 0.5).softmax(-1), 1)
-        text.append(tokens.item())
+    with qa.decoding(model.encoder) as cache:
+        while len(text) < LENGTH:
+            hidden = model.encoder(model.embed(tokens, cache.length), is_causal=True)
+            tokens = torch.multinomial((model.head(hidden[:, -1]) / 0.5).softmax(-1), 1)
+            text.append(tokens.item())
     return bytes(text).decode(errors="replace")
 
 

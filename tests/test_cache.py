@@ -2,7 +2,7 @@
 
 import copy
 import math
-import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,9 +13,9 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from quiet_attention import KVCache, QuietAttention, convert
+from quiet_attention import KVCache, QuietAttention, quiet_attention
 from tests.support import oracle
-from tests.support.modules import by_oracle, compiled, randomised
+from tests.support.modules import by_oracle, randomised
 from tests.support.oracle import assert_near
 
 STORED = Path(__file__).parent / "stored" / "cache_v1.pt"  # never rewrite it
@@ -98,8 +98,8 @@ def test_a_window_bounds_the_cache_even_after_a_long_prompt():
     outputs = []
     for part in x.split([200, *[1] * 100], 1):
         outputs.append(step(module, part, cache, key_padding_mask=torch.zeros(part.shape[:2]).bool()))
-        assert all(buffer.untyped_storage().nbytes() <= (4 + 16) * 8 * 8 for buffer in cache._held.buffers)
-        assert cache._held.padding.shape == (1, 4)
+        assert all(buffer.untyped_storage().nbytes() <= (4 + 32) * 8 * 8 for buffer in cache._held.buffers)
+        assert cache._held.padding.shape == (1, 4 + 16)
     assert_near(torch.cat(outputs, 1), by_oracle(module, x, is_causal=True, window=(4, 0)))
 
 
@@ -191,22 +191,166 @@ def test_a_stored_cache_opens():
     assert_near(decode(module, x[:, 5:], cache), expected[:, 5:])
 
 
-@torch.no_grad()
-def test_the_quickstarts_steps_give_its_models_logits():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "quickstart.py"))
-    model, tokens = convert(example["ByteModel"]()).double().eval(), torch.randint(256, (2, 64))
-    caches = [KVCache(), KVCache()]
-    steps = [example["next_logits"](model, part, caches) for part in tokens.split([61, 1, 1, 1], 1)]
-    assert_near(torch.stack(steps, 1), model(tokens)[:, 60:])
+@settings(max_examples=60)
+@given(data=st.data())
+def test_steps_reorders_and_crops_of_the_function_equal_the_full_pass(data):
+    pick = lambda *options: data.draw(st.sampled_from(options))  # noqa: E731
+    torch.manual_seed(0)
+    randn = partial(torch.randn, dtype=torch.float64)
+    groups, window, padded = pick(1, 2, 4), pick(None, (0, 0), (3, 0), (20, 0)), pick(None, "new", "all")
+    options = {"is_causal": True, "enable_gqa": True, "window": window, "softcap": pick(None, 2.0)}
+    if pick(False, True):
+        options |= {"sink_key": randn(groups, 2, 8), "sink_value": randn(groups, 2, 6)}
+    cache, grad, longest = KVCache(), pick(False, True), 0
+    keys, values, real = randn(2, groups, 0, 8), randn(2, groups, 0, 6), torch.ones(2, 0).bool()
+    for _ in range(pick(4, 14)):
+        action, rows, length = pick("step", "step", "step", "reorder", "crop"), len(keys), keys.shape[2]
+        if action == "reorder" and longest:
+            indices = torch.randint(rows, (pick(1, 3),))
+            cache.reorder(pick(indices, indices.tolist()))
+            keys, values, real = keys[indices], values[indices], real[indices]
+        elif action == "crop":
+            length = max(length - pick(0, 1, 5, 40), 0)
+            try:
+                cache.crop(length)
+                keys, values, real = keys[:, :, :length], values[:, :, :length], real[:, :length]
+            except ValueError:
+                assert window and 0 < length < longest - 16
+        elif action == "step":
+            new = pick(1, 1, 2, 30)
+            q, k, v = (
+                randn(rows, 4, new, 8).requires_grad_(grad),
+                randn(rows, groups, new, 8),
+                randn(rows, groups, new, 6),
+            )
+            keys, values = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+            real = torch.cat([real, torch.rand(rows, new) > (pick(0, 0.4) if padded else 0)], 1)
+            mask = real[:, None, None, 0 if padded == "all" else length :]
+            sink, longest = pick(0.0, randn(4), randn(rows, 4, new)), max(longest, length + new)
+            output = quiet_attention(q, k, v, None if mask.all() else mask, sink=sink, cache=cache, **options)
+            expected = oracle.attention(
+                q, keys, values, real[:, None, None], sink=sink, query_offset=length, **options
+            )
+            assert_near(output, expected)
+        assert cache.length == keys.shape[2]
 
 
-@pytest.mark.manual
-@pytest.mark.parametrize("window", [None, (2, 0)])
+def test_a_crop_or_a_window_that_needs_dropped_keys_raises_and_changes_nothing():
+    cache, (q, k, v) = KVCache(), torch.randn(3, 1, 2, 41, 4).double()
+    attend = lambda tokens, left=3: quiet_attention(  # noqa: E731
+        *(x[:, :, tokens] for x in (q, k, v)), window=(left, 0), cache=cache
+    )
+    attend(slice(40))
+    with pytest.raises(ValueError, match="window has dropped, got 23 of 40"):
+        cache.crop(23)
+    with pytest.raises(ValueError, match="dropped 21 keys, which a wider window"):
+        attend(slice(40, 41), left=20)
+    expected = oracle.attention(q, k, v, window=(3, 0))
+    assert_near(attend(slice(40, 41)), expected[:, :, 40:])
+    cache.crop(25)
+    assert_near(attend(slice(25, 41)), expected[:, :, 25:])
+    cache.reset()
+    assert_near(attend(slice(41)), expected)
+
+
+def test_a_mask_over_all_the_tokens_stands_alone():
+    cache, (q, k, v), mask = KVCache(), torch.randn(3, 2, 2, 6, 4).double(), torch.rand(2, 1, 6, 6) < 0.5
+    mask[:, :, 0, 0] = False
+    steps = [
+        quiet_attention(
+            q[:, :, a:b], k[:, :, a:b], v[:, :, a:b], mask[:, :, a:b, :b], is_causal=True, cache=cache
+        )
+        for a, b in [(0, 1), (1, 2), (2, 5), (5, 6)]
+    ]
+    assert_near(torch.cat(steps, 2), oracle.attention(q, k, v, mask, is_causal=True))
+
+
+@pytest.mark.parametrize("learned", ["query", "prompt"])
+def test_gradients_survive_a_crop_a_copy_and_later_steps(learned):
+    cache, (q, k, v) = KVCache(), torch.randn(3, 1, 2, 6, 4).double()
+    prompt = k[:, :, :3].clone()
+    leaf = (q if learned == "query" else prompt).requires_grad_()
+    attend = lambda a, b, key: quiet_attention(q[:, :, a:b], key, v[:, :, a:b], is_causal=True, cache=cache)  # noqa: E731
+    outputs = [attend(0, 3, prompt), attend(3, 4, k[:, :, 3:4])]
+    cache = copy.deepcopy(cache)
+    outputs += [attend(4, 5, k[:, :, 4:5]), attend(5, 6, k[:, :, 5:])]
+    cache.crop(4)
+    with torch.no_grad():
+        attend(4, 5, -k[:, :, 4:5])
+    expected = oracle.attention(q, torch.cat([prompt, k[:, :, 3:]], 2), v, is_causal=True)
+    assert_near(*(torch.autograd.grad(y.square().sum(), leaf) for y in (torch.cat(outputs, 2), expected)))
+
+
+GENERATIONS = [(2, 5), (3, 9), (1, 2), (4, 1), (1, 30)]  # Each has a batch size and a prompt's length.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["function", "whole masks", "module", "module with weights"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"backend": "aot_eager"},
+        {"backend": "eager", "dynamic": True},
+        pytest.param({}, marks=pytest.mark.manual),
+    ],
+    ids=["aot_eager", "dynamic", "inductor"],
+)
 @torch.no_grad()
-def test_a_compiled_module_decodes(window):
-    module, x = layer(window=window), torch.randn(2, 124, 8).double()
-    output = decode(compiled(module), x, KVCache(), [4, *[1] * 120])
-    assert_near(output, by_oracle(module, x, is_causal=True, window=window))
+def test_five_compiled_generations_stay_within_the_limit_of_graphs(kind, settings):
+    module = layer(window=(3, 0), learn_sink=True)
+
+    def forward(x, padding, cache):
+        x = x + 0.1 * (torch.arange(x.shape[1]) + cache.length)[:, None]
+        if "module" in kind:
+            return step(module, x, cache, key_padding_mask=padding, need_weights="weights" in kind)
+        q, k, v = (
+            nn.functional.linear(x, module.in_proj_weight, module.in_proj_bias)
+            .view(*x.shape[:2], 3, 2, 4)
+            .permute(2, 0, 3, 1, 4)
+        )
+        mask = None if padding is None else ~padding[:, None, None]
+        output = quiet_attention(
+            q, k, v, mask, is_causal=True, window=(3, 0), sink=module.sinks(q), cache=cache
+        )
+        return module.out_proj(output.transpose(1, 2).view(x.shape))
+
+    torch.compiler.reset()
+    forward = torch.compile(forward, fullgraph=True, **settings)
+    for rows, length in GENERATIONS:
+        cache, x, outputs = KVCache(), torch.randn(rows, length + 40, 8).double(), []
+        padding = torch.arange(length + 40) < torch.arange(rows)[:, None].clamp(max=length - 1)
+        for part in x.split([length, *[1] * 40], 1):
+            seen = padding[:, : cache.length + part.shape[1]].clone()
+            outputs.append(
+                forward(part.clone(), None if cache.length and kind != "whole masks" else seen, cache)
+            )
+        future = torch.ones(length + 40, length + 40).bool().triu(1)
+        expected, _ = full_pass(
+            module, x + 0.1 * torch.arange(length + 40)[:, None], padding[:, None] | future
+        )
+        assert_near(torch.cat(outputs, 1), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_steps_have_gradients_and_may_crop(dynamic):
+    module, cache, x = layer(window=(2, 0)), KVCache(), torch.randn(1, 6, 8).double()
+
+    def twice(x, cache):
+        step(module, -x, cache)
+        cache.crop(cache.length - x.shape[1])
+        return step(module, x, cache)
+
+    torch.compiler.reset()
+    once = torch.compile(partial(step, module), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    outputs = [once(x[:, :4], cache), once(x[:, 4:5], cache)]
+    expected = by_oracle(module, x, is_causal=True, window=(2, 0))
+    pair = torch.cat(outputs, 1), expected[:, :5]
+    assert_near(*(torch.autograd.grad(y.square().sum(), module.in_proj_weight) for y in pair))
+    with torch.no_grad():
+        assert_near(
+            torch.compile(twice, backend="aot_eager", dynamic=dynamic)(x[:, 5:], cache), expected[:, 5:]
+        )
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
@@ -216,26 +360,34 @@ def test_misuse_is_refused_and_leaves_the_cache_as_it_was():
     step(module, x[:, :5], cache)
     token = x[:, 5:]
 
-    def with_window(window):
-        module.window = window
-        try:
-            step(module, token, cache)
-        finally:
-            module.window = (1, 0)
-
     for call, error, message in [
-        (lambda: module(token, x, x, cache=cache), ValueError, "new tokens alone, got 1 queries and 6 keys"),
+        (
+            lambda: module(token, x, x, is_causal=True, query_offset=5, cache=cache),
+            ValueError,
+            "new tokens alone",
+        ),
+        (lambda: module(token, *[-token] * 2, cache=cache), ValueError, "no cache for cross-attention"),
+        (lambda: step(layer(), token, copy.copy(cache)), ValueError, "a KVCache of its own"),
+        (lambda: setattr(cache, "length", 0), AttributeError, "length|set"),
+        (lambda: cache.crop(6), ValueError, "length must be from 0 to the cache's length 5, got 6"),
+        (lambda: cache.crop(-1), ValueError, "got -1"),
+        (lambda: cache.crop(2.0), TypeError, "length"),
+        (lambda: cache.reorder([0, 2]), ValueError, r"2 rows, got \[0, 2\]"),
+        (lambda: cache.reorder(torch.tensor([True, False])), TypeError, "indices"),
         (lambda: step(layer(), token, cache), ValueError, "a KVCache of its own"),
-        (lambda: step(module, token[:1], cache), ValueError, r"batch size.*\(2, .*got \(1, "),
+        (lambda: step(module, token[:1], cache), ValueError, r"batch size.*\(2, .*got \[\(1, "),
         (lambda: step(module, token, cache, query_offset=0), ValueError, "the cache's length 5, got 0"),
-        (lambda: step(module, token, cache, attn_mask=torch.zeros(1, 1)), ValueError, r"attn_mask.*\(1, 6\)"),
+        (
+            lambda: step(module, token, cache, attn_mask=torch.ones(1, 1)),
+            ValueError,
+            "attn_mask must cover the 6",
+        ),
         (
             lambda: step(module, token, cache, key_padding_mask=x[:, :2, 0]),
             ValueError,
-            r"\(2, 1\) or \(2, 6\)",
+            "1 new tokens or all 6, got 2",
         ),
         (lambda: step(module, token, {}), TypeError, "cache must be a KVCache or None, got dict"),
-        (lambda: with_window((2, 0)), ValueError, "kept only 1 keys"),
         (
             lambda: torch.jit.trace(lambda x: step(module, x, cache), token),
             ValueError,

@@ -37,7 +37,7 @@ def public_names(*prefixes):
 PUBLIC = list(public_names("", "diagnostics.", "hf.", "testing."))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/converting.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/converting.md", "docs/decoding.md"])
 def test_the_first_example_prints_what_the_page_shows(page, capsys):
     code, shown = first_example(page)
     exec(code, {"__name__": "page"})

@@ -8,6 +8,7 @@ from ._attention import apply_sink, quiet_attention, quiet_varlen_attention
 from ._backends.onnx import export_for_onnxruntime
 from ._cache import KVCache
 from ._convert.verify import verify
+from ._decoding import decoding
 from ._entry import convert, revert
 from ._modules import QuietAttention, Softmax1
 from ._sinks import LearnedSinks, sink_parameters
@@ -21,6 +22,7 @@ __all__ = [
     "Softmax1",
     "apply_sink",
     "convert",
+    "decoding",
     "export_for_onnxruntime",
     "log_softmax1",
     "quiet_attention",

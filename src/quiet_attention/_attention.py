@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ._backends import dispatch
+from ._cache import KVCache, Step
+from ._cached_step import attend_cached, split_padding
 from ._core import compat, events
 from ._core.call import SinkKeys
 from ._core.checks import (
@@ -45,6 +47,7 @@ def quiet_attention(
     backend: Backend = "auto",
     sink_key: Tensor | None = None,
     sink_value: Tensor | None = None,
+    cache: KVCache | None = None,
 ) -> Tensor:
     """`softmax1(query @ key.mT * scale + mask, sink=sink) @ value`, in place of SDPA.
 
@@ -67,6 +70,8 @@ def quiet_attention(
         sink_key: (G, P, E), after any batch dimensions: P more keys for each KV head. Every query sees
             them, whatever the mask and window. The sink logit still counts beside them.
         sink_value: (G, P, Ev), their values. None is zeros.
+        cache: Holds the earlier tokens, so that query, key and value are the new ones alone. `attn_mask`
+            covers all the tokens so far, or is (N, 1, 1, L) for the new ones' padding, which is remembered.
 
     Returns:
         (..., H, L, Ev). A query that sees no key gets zeros.
@@ -78,7 +83,11 @@ def quiet_attention(
     """
     options = Options(dropout_p, is_causal, scale, enable_gqa, window, softcap, backend)
     sink_keys = None if sink_key is None and sink_value is None else SinkKeys(sink_key, sink_value)  # type: ignore[arg-type]
-    return prepare_and_dispatch(query, key, value, attn_mask, sink, options, query_offset, sink_keys)
+    if cache is None:
+        return prepare_and_dispatch(query, key, value, attn_mask, sink, options, query_offset, sink_keys)
+    mask, padding = split_padding(attn_mask, query)
+    step = Step(query, key, value, mask, padding, sink, sink_keys, options, query_offset, mask is not None)
+    return attend_cached(cache, step)[0]
 
 
 def prepare_and_dispatch(

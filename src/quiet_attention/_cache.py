@@ -1,131 +1,252 @@
-"""The keys and values that `QuietAttention` keeps from one decoding step to the next."""
+"""The keys and values that an attention keeps from one decoding step to the next."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ._backends import attend_with_weights, dispatch
 from ._core import compat
+from ._core.call import SinkKeys
+from ._core.checks import Sink, check_integer, check_window
+from ._core.module_masks import merged_mask
+from ._core.options import Options, dtype_after_autocast
+from ._core.prepare import prepare
 
 _MIN_SPARE = 16  # A new buffer has at least this many free positions.
+_ROLLBACK = (
+    16  # A key is dropped this many tokens after it leaves the window, so that a draft can be cropped.
+)
+CACHES: "weakref.WeakValueDictionary[int, KVCache]" = weakref.WeakValueDictionary()  # Each is under its id.
+
+
+class Step(NamedTuple):
+    """The arguments of one call with a cache. The tensors come first."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None  # Its columns are all the tokens so far.
+    padding: Tensor | None  # It is (N, new tokens) or (N, all so far), and additive. The cache remembers it.
+    sink: Sink
+    sink_keys: SinkKeys | None
+    options: Options
+    query_offset: int | None
+    mask_has_padding: bool = False  # The mask stands alone, without the padding that is remembered.
+    need_weights: bool = False
 
 
 class Held(NamedTuple):
     """The tokens that a cache holds. Their keys and values are positions `start:stop` of two buffers."""
 
-    buffers: tuple[Tensor, ...]  # Each is (N, num_heads, capacity, head_dim).
+    buffers: tuple[Tensor, ...]  # Each is (..., capacity, width).
     start: int
     stop: int
     padding: Tensor | None  # (N, stop - start), added to the logits
 
     def keys_and_values(self) -> list[Tensor]:
-        return [buffer[:, :, self.start : self.stop] for buffer in self.buffers]
+        return [buffer[..., self.start : self.stop, :] for buffer in self.buffers]
+
+    def narrowed(self, start: int, stop: int) -> "Held":
+        padding = None if self.padding is None else self.padding[:, start - self.start : stop - self.start]
+        return Held(self.buffers, start, stop, padding)
+
+    def copied(self, spare: int) -> "Held":
+        """The same tokens in new buffers, which have this many free positions."""
+        buffers = tuple(F.pad(x, (0, 0, 0, spare)).contiguous() for x in self.keys_and_values())
+        return Held(buffers, 0, self.stop - self.start, self.padding)
 
 
 class KVCache:
-    """What one `QuietAttention` has seen so far. Pass it as `cache=`, with only the new tokens.
+    """What one attention has seen so far. Pass it as `cache=`, with only the new tokens.
 
-    Each call continues the sequence, so a module that serves several layers needs one cache for each layer.
-
-    Attributes:
-        length: The number of tokens seen, which is the position of the next one.
+    Each call continues the sequence, so each layer needs a cache of its own.
 
     Example:
         >>> import torch
-        >>> from quiet_attention import KVCache, QuietAttention
-        >>> attention, cache, x = QuietAttention(8, 2), KVCache(), torch.randn(5, 8)
-        >>> prompt, token = x[:4], x[4:]
-        >>> _ = attention(prompt, prompt, prompt, is_causal=True, cache=cache)
-        >>> step, _ = attention(token, token, token, is_causal=True, cache=cache)
-        >>> cache.length, torch.allclose(step, attention(x, x, x, is_causal=True)[0][4:], atol=1e-6)
+        >>> from quiet_attention import KVCache, quiet_attention
+        >>> cache, x = KVCache(), torch.randn(1, 2, 5, 8)
+        >>> prompt, token = x.split([4, 1], 2)
+        >>> _ = quiet_attention(prompt, prompt, prompt, is_causal=True, cache=cache)
+        >>> step = quiet_attention(token, token, token, is_causal=True, cache=cache)
+        >>> cache.length, torch.allclose(step, quiet_attention(x, x, x, is_causal=True)[:, :, 4:], atol=1e-6)
         (5, True)
     """
 
     def __init__(self) -> None:
-        self.length = 0
+        self._length = 0
         self._held: Held | None = None
+        self._lookback: int | None = None  # A query sees this many earlier keys, or all of them for None.
+        self._has_gradients = False  # Autograd may follow the held tokens.
         self._owner: weakref.ref[nn.Module] | None = None
+        self._handle: Tensor | None = None  # A compiled graph finds the cache by this.
+        if not torch.compiler.is_compiling():
+            with torch.inference_mode(False):
+                self._handle, CACHES[id(self)] = torch.tensor([id(self)], device="cpu"), self
+
+    @property
+    def length(self) -> int:
+        """The number of tokens seen, padding included, which is the position of the next one."""
+        return self._length
+
+    def reorder(self, indices: Tensor | Sequence[int]) -> None:
+        """Keep these rows of the batch, in this order. A row may be picked more than once, as for beams."""
+        compat.break_graph()
+        if (held := self._held) is not None:
+            rows = check_rows(indices, held.buffers[0])
+            buffers = tuple(x.index_select(0, rows) for x in held.buffers)
+            padding = None if held.padding is None else held.padding.index_select(0, rows)
+            self._held = Held(buffers, held.start, held.stop, padding)
+
+    def crop(self, length: int) -> None:
+        """Go back to the first `length` tokens. With a window, only the last 16 are sure to be removable."""
+        removed, held = self._length - self._check_crop(length), self._held
+        if held is not None and removed:
+            is_full = held.stop == held.buffers[0].shape[-2]  # Autograd may have saved such a buffer.
+            held = held.narrowed(held.start, max(held.stop - removed, held.start))
+            self._length, self._held = self._length - removed, held.copied(0) if is_full else held
+
+    def reset(self) -> None:
+        """Forget every token, to start again with any batch."""
+        compat.break_graph()
+        self._length, self._held, self._owner, self._has_gradients = 0, None, None, False
 
     def __repr__(self) -> str:
-        return f"KVCache(length={self.length})"
+        return f"KVCache(length={self._length})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy gets no free positions, so that it and the original never write to the same ones."""
-        held = self._held
-        if held is not None:
-            held = Held(
-                tuple(x.clone() for x in held.keys_and_values()), 0, held.stop - held.start, held.padding
-            )
-        return {"length": self.length, "_held": held, "_owner": None}
+        return {
+            "length": self._length,
+            "_held": self._held and self._held.copied(0),
+            "lookback": self._lookback,
+        }
 
-    def _check_step(
-        self, module: nn.Module, query: Tensor, key: Tensor, offset: Any, lookback: int | None
-    ) -> int:
-        """Check a step, and return its position. A query sees `lookback` earlier keys, or all for None."""
-        if query.shape[2] != key.shape[2]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        KVCache.__init__(self)
+        self._length, self._held, self._lookback = state["length"], state["_held"], state.get("lookback")
+        self._has_gradients = self._held is not None and any(x.requires_grad for x in self._held.buffers)
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> "KVCache":
+        """A copy belongs to the same module, or to that module's copy if one has been made."""
+        other, owner = KVCache(), self._owner and self._owner()
+        other.__setstate__(self.__getstate__())
+        other._owner = None if owner is None else weakref.ref((memo or {}).get(id(owner), owner))
+        return other
+
+    __copy__ = __deepcopy__
+
+    def _check_crop(self, length: int) -> int:
+        compat.break_graph()
+        if not 0 <= (length := check_integer("length", length)) <= self._length:
+            raise ValueError(f"length must be from 0 to the cache's length {self._length}, got {length}")
+        if length < self._length and not self._has_keys_before(length, self._lookback):
             raise ValueError(
-                "with a cache, query, key and value must all be the new tokens alone, "
-                f"got {query.shape[2]} queries and {key.shape[2]} keys"
+                f"length must not need keys that the window has dropped, got {length} of {self._length} "
+                f"tokens: crop at most {_ROLLBACK}, or reset the cache"
             )
-        if offset is not None and offset != self.length:
-            raise ValueError(f"query_offset must be None or the cache's length {self.length}, got {offset!r}")
-        if compat.exporting():
-            raise ValueError("a graph cannot record a cache: pass all the keys and a mask, and no cache")
+        return length
+
+    def _has_keys_before(self, position: int, lookback: int | None) -> bool:
+        """Whether the cache holds all the earlier keys that a query at this position sees."""
+        first = 0 if lookback is None else max(position - lookback, 0)
+        return first == position or self._held is None or first >= self._dropped()
+
+    def _dropped(self) -> int:
+        return 0 if self._held is None else self._length - (self._held.stop - self._held.start)
+
+    def _needs_autograd(self, step: Step) -> bool:
+        if compat.forward_mode() or compat.transforming():
+            return True
+        tensors = (*step[:6], *(step.sink_keys or ()))
+        return torch.is_grad_enabled() and (self._has_gradients or any(map(compat.needs_grad, tensors)))
+
+    def _attend(self, step: Step) -> list[Tensor]:
+        """The output, and the weights if the step needs them. After an error the cache is as it was."""
+        query, key, value, mask, padding, sink, sink_keys, options, *_ = step
+        lookback = (check_window(options.window) or (None,))[0]
+        if (autocast := compat.autocast_dtype(key.device)) is not None:
+            key, value = (x.to(dtype_after_autocast(x, autocast)) for x in (key, value))
+        self._check_step(step, key, value, lookback)
+        new, dropped, is_tracked = key.shape[-2], self._dropped(), self._needs_autograd(step)
+        held = self._appended(key, value, padding, is_tracked or compat.tracing())
+        if mask is not None and mask.ndim and mask.shape[-1] > 1:
+            mask = mask[..., dropped:]
+        mask = merged_mask(mask, None if step.mask_has_padding else held.padding)
+        key, value = held.keys_and_values()
+        call, checked = prepare(query, key, value, mask, sink, options, self._length - dropped, sink_keys)
+        if step.need_weights:
+            output, weights = attend_with_weights(call, options.backend)
+            results = [output, F.pad(weights.to(output.dtype), (dropped, 0))]
+        else:
+            output, leading = dispatch(call, options.backend, checked), checked.leading_shape
+            results = [output if len(leading) == 2 else output.reshape(*leading, *output.shape[2:])]
+
+        if lookback is not None and held.stop - held.start > lookback + _ROLLBACK:
+            held = held.narrowed(held.stop - lookback - _ROLLBACK, held.stop)
+        if not is_tracked and held.stop == held.buffers[0].shape[-2]:
+            held = held.copied(max((held.stop - held.start) // 2, _MIN_SPARE))  # Growing by half is cheap.
+        self._length, self._held, self._lookback = self._length + new, held, lookback
+        self._has_gradients = any(x.requires_grad for x in held.buffers)
+        return results
+
+    def _check_step(self, step: Step, key: Tensor, value: Tensor, lookback: int | None) -> None:
+        new, total = key.shape[-2], self._length + key.shape[-2]
+        if step.query_offset is not None and step.query_offset != self._length:
+            raise ValueError(
+                f"query_offset must be None or the cache's length {self._length}, got {step.query_offset!r}"
+            )
+        broadcast = [(1,), ()] if step.mask_has_padding else []  # The function takes what SDPA takes.
+        if step.mask is not None and step.mask.shape[-1:] not in ((total,), *broadcast):
+            raise ValueError(f"attn_mask must cover the {total} tokens so far, got {tuple(step.mask.shape)}")
+        if step.padding is not None and step.padding.shape[1] not in (new, total):
+            raise ValueError(
+                f"key_padding_mask must cover {new} new tokens or all {total}, got {step.padding.shape[1]}"
+            )
         if not compat.tracing() and compat.in_backward():
             raise ValueError(
                 "cache would take this step's tokens twice, as gradient checkpointing is running it again: "
                 "pass no cache to a checkpointed call"
             )
-        if self._owner is not None and self._owner() is not module:
-            raise ValueError("cache holds another module's keys: give each attention a KVCache of its own")
-        if self._held is None:
-            return 0
-        was, now = ((x.shape[0], x.dtype, x.device) for x in (self._held.buffers[0], key))
-        if was != now:
-            raise ValueError(f"cache was filled with (batch size, dtype, device) = {was}, got {now}")
-        count = self._held.stop - self._held.start
-        if count < (self.length if lookback is None else min(lookback, self.length)):
-            raise ValueError(f"cache has kept only {count} keys, too few for a window that has since grown")
-        return self.length
+        if self._held is not None and (was := _layout(*self._held.buffers)) != (now := _layout(key, value)):
+            raise ValueError(
+                f"cache was filled with (batch size, heads, width, dtype, device) = {was}, got {now}"
+            )
+        if not self._has_keys_before(self._length, lookback):
+            raise ValueError(f"cache has dropped {self._dropped()} keys, which a wider window now needs")
 
-    def _appended(self, key: Tensor, value: Tensor, padding: Tensor | None) -> Held:
-        """The held tokens followed by the new ones. The cache does not change until `_commit`."""
-        new = key.shape[2]
-        if self._held is None:
-            return Held((key, value), 0, new, padding)
-        buffers, start, stop, earlier = self._held
+    def _appended(self, key: Tensor, value: Tensor, padding: Tensor | None, is_tracked: bool) -> Held:
+        """The held tokens and then the new ones. What lies past `stop` in a buffer is free to be written."""
+        new = key.shape[-2]
+        buffers, start, stop, earlier = self._held or Held((key[..., :0, :], value[..., :0, :]), 0, 0, None)
         count = stop - start + new
-        if padding is not None and padding.shape[1] >= count:  # The mask covers the earlier tokens too.
-            padding = padding[:, padding.shape[1] - count :]
+        if padding is not None and padding.shape[1] >= count:  # It is copied, since the caller may reuse it.
+            padding = padding[:, padding.shape[1] - count :].clone()
         elif earlier is not None:
             padding = F.pad(earlier, (0, new)) if padding is None else torch.cat([earlier, padding], 1)
         elif padding is not None:
             padding = F.pad(padding, (count - new, 0))
-
-        # Autograd and `vmap` would not see the write in place below, so under them the buffers are copied.
-        tracked = key.requires_grad or value.requires_grad or compat.forward_mode() or compat.transforming()
-        if tracked or stop + new > buffers[0].shape[2]:
-            pairs = zip(self._held.keys_and_values(), (key, value), strict=True)
-            return Held(tuple(torch.cat(pair, 2) for pair in pairs), 0, count, padding)
-        for buffer, x in zip(buffers, (key, value), strict=True):
-            # Autograd may have saved views of the earlier positions, which do not change. Writing through
-            # `data` keeps it from raising that they have.
-            buffer.data[:, :, stop : stop + new] = x
+        # Autograd and `vmap` would not follow a write in place, and an inference tensor refuses one.
+        is_fixed = is_tracked or (buffers[0].is_inference() and not torch.is_inference_mode_enabled())
+        if is_fixed or stop + new > buffers[0].shape[-2]:
+            pairs = zip(buffers, (key, value), strict=True)
+            return Held(tuple(torch.cat([x[..., start:stop, :], y], -2) for x, y in pairs), 0, count, padding)
+        buffers[0][..., stop : stop + new, :], buffers[1][..., stop : stop + new, :] = key, value
         return Held(buffers, start, stop + new, padding)
 
-    def _commit(self, module: nn.Module, held: Held, new: int, lookback: int | None) -> None:
-        """End a step that succeeded. Keys that have left the window go, and a full buffer is replaced."""
-        buffers, start, stop, padding = held
-        count = stop - start if lookback is None else min(stop - start, lookback)
-        if padding is not None:  # It is copied, since the caller may reuse this tensor.
-            padding = padding[:, padding.shape[1] - count :].clone()
-        held = Held(buffers, stop - count, stop, padding)
-        if stop == buffers[0].shape[2] and not any(x.requires_grad for x in buffers):
-            # Growing by half keeps the average cost of a step constant.
-            spare = (0, 0, 0, max(count // 2, _MIN_SPARE))
-            with torch.inference_mode(False):  # Otherwise a later step outside that mode could not write.
-                buffers = tuple(F.pad(x, spare).contiguous() for x in held.keys_and_values())
-            held = Held(buffers, 0, count, padding)
-        self.length, self._held, self._owner = self.length + new, held, weakref.ref(module)
+
+def check_rows(indices: Any, batch: Tensor) -> Tensor:
+    """`reorder`'s argument, as a tensor on the device of the batch."""
+    rows = torch.tensor(indices) if isinstance(indices, (list, tuple, range)) else indices
+    if not isinstance(rows, Tensor) or rows.dtype not in (torch.int32, torch.int64) or rows.ndim != 1:
+        raise TypeError(f"indices must be a list or a 1-D tensor of integers, got {indices!r:.80}")
+    count = len(batch) if batch.ndim > 2 else 0
+    if rows.is_cpu and ((rows < 0) | (rows >= count)).any():
+        raise ValueError(f"indices must pick among the cache's {count} rows, got {rows.tolist()!r:.80}")
+    return rows.to(batch.device)
+
+
+def _layout(*tensors: Tensor) -> list[tuple[Any, ...]]:
+    return [(*x.shape[:-2], x.shape[-1], x.dtype, x.device) for x in tensors]

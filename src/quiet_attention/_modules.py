@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ._attention import prepare_and_dispatch
 from ._backends import attend_with_weights
-from ._cache import KVCache
+from ._cache import KVCache, Step
+from ._cached_step import attend_cached
 from ._core import compat, position_bias
 from ._core.call import SinkKeys
 from ._core.checks import (
@@ -23,9 +24,10 @@ from ._core.checks import (
     check_probability,
     check_window,
 )
-from ._core.module_masks import additive_masks, merged_mask, resolve_causality
+from ._core.module_masks import additive_mask, additive_padding, merged_mask, resolve_causality
 from ._core.options import Options
 from ._core.prepare import prepare
+from ._model_cache import ModelCache, model_cache_of
 from ._sinks import LearnedSinks, Settings, add_learned_sinks, check_module_sink, current_sink, learns_sink
 from ._softmax import softmax1
 from ._state_dict import entry_name, update_entry
@@ -247,54 +249,85 @@ class QuietAttention(nn.MultiheadAttention):
                 query, need_weights, attn_mask, average_attn_weights, is_causal, query_offset=query_offset
             )
         self._check_inputs(query, key, value)
-        batched, window = query.ndim == 3, check_window(self.window)
-        q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
+        is_causal = (
+            bool(is_causal) if is_causal in (None, 0, 1) else is_causal
+        )  # The stock module takes these.
+        check_flag("is_causal", is_causal)
+        batched, model_cache = query.ndim == 3, model_cache_of(self) if cache is None else None
+        if model_cache is not None and not _is_self_attention(query, key):
+            if query_offset is None and (is_causal or self.window is not None):
+                raise ValueError("to decode, cross-attention with is_causal or a window needs query_offset")
+            q, k, v, padding = self._read_memory(model_cache, query, key, value, key_padding_mask)
+        else:
+            q, k, v = self._project(query, key, value)
+            if model_cache is not None:
+                is_bounded = is_causal or attn_mask is not None or (self.window or (0, None))[1] == 0
+                cache = model_cache._for_self_attention(self, q.shape[2], is_bounded)
+            elif cache is not None and not (is_causal or _is_self_attention(query, key)):
+                raise ValueError(
+                    "cache serves self-attention, got a key that is not the query. Pass is_causal=True if "
+                    "they are the same tokens, and no cache for cross-attention"
+                )
+            padding = additive_padding(key_padding_mask, k, k.shape[2] if cache is None else None, batched)
+        if q.shape[0] != k.shape[0]:
+            raise ValueError(f"query and key must have one batch size, got {q.shape[0]} and {k.shape[0]}")
 
-        # Bring the masks and any cached keys into the form of an attention call.
-        lookback, cached = None if window is None else window[0], 0
-        if cache is not None:
-            if not isinstance(cache, KVCache):
-                raise TypeError(f"cache must be a KVCache or None, got {type(cache).__name__}")
-            cached = query_offset = cache._check_step(self, q, k, query_offset, lookback)
-        is_causal, query_offset = resolve_causality(q, k, attn_mask, is_causal, query_offset)
-        diagonal = (query_offset or 0) if is_causal else None
-        mask, padding = additive_masks(attn_mask, key_padding_mask, q, k.shape[2], batched, diagonal, cached)
-        if (
-            self._quiet.bias_is_unchecked
-            and attn_mask is not None
-            and not (is_causal and attn_mask.ndim == 2)
-        ):
+        before = vars(cache).copy() if isinstance(cache, KVCache) and not compat.tracing() else None
+        try:
+            step = self._step(q, k, v, attn_mask, padding, is_causal, query_offset, need_weights, cache)
+            output, *weights = _attend(step) if cache is None else attend_cached(cache, step, self)
+            output = output.transpose(1, 2) if self.batch_first or not batched else output.permute(2, 0, 1, 3)
+            output = self.out_proj(output.flatten(2) if batched else output.flatten(2).squeeze(0))
+        except BaseException:
+            if before is not None:
+                vars(cache).update(before)
+            raise
+        if not need_weights:
+            return output, None
+        shown = (weights[0] if self.add_zero_attn else weights[0][..., :-1]).contiguous()
+        shown = shown.mean(1) if average_attn_weights else shown
+        return output, shown if batched else shown.squeeze(0)
+
+    def _step(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+        offset: int | None,
+        need_weights: bool,
+        cache: KVCache | None,
+    ) -> Step:
+        """The attention call for these projections, with this module's sinks and options."""
+        is_causal, offset = resolve_causality(q, k, attn_mask, is_causal, offset)
+        mask = additive_mask(attn_mask, q, k.shape[2] if cache is None else None, is_causal, offset)
+        is_bias = attn_mask is not None and not (is_causal and attn_mask.ndim == 2)
+        if self._quiet.bias_is_unchecked and attn_mask is not None and is_bias:
             position_bias.check_once(self, attn_mask, attn_mask.shape[-2], attn_mask.shape[-1], is_causal)
-        evicted = 0  # The number of keys that have left the window, and so the cache.
-        if cache is not None:
-            held = cache._appended(k, v, padding)
-            (k, v), padding = held.keys_and_values(), held.padding
-            query_offset = k.shape[2] - q.shape[2]
-            evicted = cached - query_offset
-            mask = None if mask is None else mask[..., evicted:]
-        mask = merged_mask(mask, padding)
-
-        dropout_p = float(self.dropout) if self.training else 0.0
-        options = Options(dropout_p, is_causal, window=window, backend=self.backend)
-        sink, sink_keys, weights = current_sink(self, q), None, None
+        dropout_p, sink_keys = float(self.dropout) if self.training else 0.0, None
+        options = Options(dropout_p, is_causal, window=check_window(self.window), backend=self.backend)
         if self.bias_k is not None and self.bias_v is not None:  # No mask or window hides this key.
             bias_k, bias_v = (x.to(q.dtype).view(self.num_heads, 1, -1) for x in (self.bias_k, self.bias_v))
             sink_keys = SinkKeys(bias_k, bias_v)
-        if need_weights:
-            call, _ = prepare(q, k, v, mask, sink, options, query_offset, sink_keys)
-            output, weights = attend_with_weights(call, self.backend)
-            weights = (weights if self.add_zero_attn else weights[..., :-1]).to(output.dtype).contiguous()
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = F.pad(weights, (evicted, 0)) if evicted else weights
-            weights = weights if batched else weights.squeeze(0)
-        else:
-            output = prepare_and_dispatch(q, k, v, mask, sink, options, query_offset, sink_keys)
+        return Step(
+            q, k, v, mask, padding, current_sink(self, q), sink_keys, options, offset, False, need_weights
+        )
 
-        output = output.transpose(1, 2) if self.batch_first or not batched else output.permute(2, 0, 1, 3)
-        output = self.out_proj(output.flatten(2) if batched else output.flatten(2).squeeze(0))
-        if cache is not None:  # This comes last, so that a step that raises leaves the cache as it was.
-            cache._commit(self, held, q.shape[2], lookback)
-        return output, weights
+    def _read_memory(
+        self, model_cache: ModelCache, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None
+    ) -> tuple[Any, ...]:
+        """The query's projection, and the keys, values and padding that the cache holds for the memory."""
+        inputs = [
+            x[None] if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1) for x in (key, value)
+        ]
+        (q,) = self._project(query)
+        padding = additive_padding(padding, inputs[0].to(q.dtype), inputs[0].shape[1], key.ndim == 3)
+        padding, k, v = model_cache._for_cross_attention(
+            self, [*inputs, padding], lambda: self._project(query, key, value)[1:]
+        )
+        return q, k, v, padding
 
     def _forward_nested(self, nested: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """Pad a nested input, which `nn.TransformerEncoder` passes in inference, and nest the output."""
@@ -337,23 +370,23 @@ class QuietAttention(nn.MultiheadAttention):
             check_device(name, x, weight.device)
             if x.dtype != weight.dtype and compat.autocast_dtype(x.device) is None:
                 raise TypeError(f"{name} must be {weight.dtype} like the module's weights, got {x.dtype}")
-        axis = 0 if self.batch_first else 1
-        if key.shape[:-1] != value.shape[:-1] or (query.ndim == 3 and query.shape[axis] != key.shape[axis]):
+        if key.shape[:-1] != value.shape[:-1]:
             raise ValueError(
-                "query, key and value must have one batch size, and key and value one length, "
-                f"got {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+                "key and value must have one batch size and one length, "
+                f"got {tuple(key.shape)} and {tuple(value.shape)}"
             )
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    def _project(self, *inputs: Tensor) -> list[Tensor]:
+        """The heads of the query, and of the key and the value if they are given."""
         bias = self.in_proj_bias
         if not self._qkv_same_embed_dim:
             weights: Any = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        elif query is key and key is value:
-            return F.linear(query, self.in_proj_weight, bias).chunk(3, -1)
+        elif len(inputs) == 3 and inputs[0] is inputs[1] is inputs[2]:
+            return [self._split_heads(x) for x in F.linear(inputs[0], self.in_proj_weight, bias).chunk(3, -1)]
         else:
             weights = self.in_proj_weight.chunk(3)
         biases = (None, None, None) if bias is None else bias.chunk(3)
-        return tuple(F.linear(x, weights[i], biases[i]) for i, x in enumerate((query, key, value)))
+        return [self._split_heads(F.linear(x, weights[i], biases[i])) for i, x in enumerate(inputs)]
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """To (N, num_heads, length, head_dim)."""
@@ -362,3 +395,17 @@ class QuietAttention(nn.MultiheadAttention):
         if x.ndim == 3:
             return x.unsqueeze(0).transpose(1, 2)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
+
+
+def _is_self_attention(query: Tensor, key: Tensor) -> bool:
+    return query is key or (query.shape == key.shape and compat.readable(key) and torch.equal(query, key))
+
+
+def _attend(step: Step) -> list[Tensor]:
+    """The output, and the weights if the step needs them, with no cache."""
+    mask = merged_mask(step.mask, step.padding)
+    arguments = *step[:3], mask, step.sink, step.options, step.query_offset, step.sink_keys
+    if not step.need_weights:
+        return [prepare_and_dispatch(*arguments)]
+    output, weights = attend_with_weights(prepare(*arguments)[0], step.options.backend)
+    return [output, weights.to(output.dtype)]

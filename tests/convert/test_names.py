@@ -166,3 +166,15 @@ def test_repr_shows_a_blocks_sink():
     block = convert(module(lambda self, x: fused(x), num_heads=2), sink=1.5)
     assert repr(block) == "MSA(sink=1.5)" and "sink=learned" in repr(convert(block, learn_sink=True))
     assert repr(revert(block)) == "MSA()"
+
+
+def test_a_string_that_is_compared_names_no_kernel():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.MultiheadAttention(8, 2)
+
+        def forward(self, x):
+            return x if getattr(self, "implementation", None) == "flex_attention" else self.layer(x, x, x)[0]
+
+    assert [row.module for row in verify(convert(Model()), torch.randn(3, 8))] == ["layer"]

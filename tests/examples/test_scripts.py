@@ -1,7 +1,10 @@
 import re
 
 import pytest
+import torch
 
+from tests.support import oracle
+from tests.support.modules import randomised
 from tests.support.scripts import run
 
 
@@ -54,3 +57,26 @@ def test_the_trainer_callback_logs_beside_the_loss(tmp_path):
     first, _ = (line[name] for line in history if name in line)
     # At the start every logit is near 0, so a query with n keys leaves 1 / (n + 1).
     assert first == pytest.approx(sum(1 / (n + 1) for n in range(1, 65)) / 64, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_gpt_trains():
+    output = run("gpt.py", "--steps", "30")
+    first, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first - 1 and "greedy: 'The value of " in output and "4 beams: 'The value of " in output
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@torch.no_grad()
+def test_the_gpts_cached_search_finds_what_an_uncached_one_finds(beams, monkeypatch):
+    import gpt
+
+    model, texts, scores = randomised(gpt.GPT()), torch.arange(30)[None], torch.zeros(1, 1)
+    found = gpt.generate(model, texts[0], 25, beams)
+    monkeypatch.setattr(
+        gpt.qa, "quiet_attention", lambda *qkv, cache, **options: oracle.attention(*qkv, **options)
+    )
+    for _ in range(25):
+        best, indices = (scores + model(texts)[:, -1].log_softmax(-1)).flatten().topk(beams)
+        scores, texts = best[:, None], torch.cat([texts[indices // 256], indices[:, None] % 256], 1)
+    assert torch.equal(found, texts[0])

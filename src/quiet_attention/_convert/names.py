@@ -84,17 +84,21 @@ _AT_SIGN = _operations("a @ b; a @= b") - _operations("a + b; a += b")  # Each P
 def _names(code: CodeType) -> list[tuple[str, int]]:
     """The globals and attributes that the code reads, each with its line. `getattr` may read any string."""
     starts, line, names = dict(dis.findlinestarts(code)), code.co_firstlineno, []
+    was_string = False
     for x in dis.get_instructions(code):
         line = starts.get(x.offset) or line
         is_builtin_sum = x.argval == "sum" and x.opname == "LOAD_GLOBAL"
         is_read = x.opcode in dis.hasname and "STORE" not in x.opname and not is_builtin_sum
-        is_string = x.opcode in dis.hasconst and isinstance(x.argval, str)
-        if (x.opcode, x.arg) in _AT_SIGN:
+        is_string = x.opcode in dis.hasconst and isinstance(x.argval, str) and "getattr" in code.co_names
+        if x.opname == "COMPARE_OP" and was_string:  # A string that is compared is a value, and no name.
+            names.pop()
+        elif (x.opcode, x.arg) in _AT_SIGN:
             names.append(("matmul", line))
         elif x.opname == "IMPORT_NAME":
             names.append((f"import {x.argval}", line))
-        elif is_read or (is_string and "getattr" in code.co_names):
+        elif is_read or is_string:
             names.append((x.argval, line))
+        was_string = is_string
     return names
 
 

@@ -180,6 +180,17 @@ def self_contained(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
+def break_graph() -> None:
+    """Under `torch.compile`, end the graph here, so that what follows sees all that it has done."""
+    if is_dynamo_compiling():
+        torch._dynamo.graph_break()
+
+
+def running_trace() -> object:
+    """An object that stands for the graph that the compiler is tracing now, or None."""
+    return torch._guards.TracingContext.try_get()
+
+
 def run_while_compiling(function: _F) -> _F:
     """Make `torch.compile` run a function and keep its result as a constant, rather than trace it.
 

@@ -1,22 +1,19 @@
 """`nn.MultiheadAttention`'s masks, in the form that an attention call takes."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import compat
-from .checks import check_device, check_flag, check_integer, check_tensor, is_causal_bias
+from .checks import check_device, check_integer, check_tensor, is_causal_bias
 from .host_cache import read_on_host
 
 
 def resolve_causality(
-    query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: Any, offset: int | None
+    query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: bool, offset: int | None
 ) -> tuple[bool, int | None]:
     """The `is_causal` and `query_offset` to attend with, given those that the module was called with."""
-    is_causal = bool(is_causal) if is_causal in (None, 0, 1) else is_causal  # The stock module takes these.
-    check_flag("is_causal", is_causal)
     if offset is not None:
         return is_causal, check_integer("query_offset", offset)
     queries, keys = query.shape[2], key.shape[2]
@@ -36,39 +33,33 @@ def resolve_causality(
     return False, None  # As in the stock module, `is_causal` is then only a hint about the mask.
 
 
-def additive_masks(
-    attn_mask: Tensor | None,
-    padding: Tensor | None,
-    query: Tensor,
-    keys: int,
-    batched: bool,
-    diagonal: int | None,
-    cached: int = 0,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The module's two masks, in which True is blocked, as additive masks for (N, H, L, S) and (N, S).
+def additive_mask(
+    mask: Tensor | None, query: Tensor, keys: int | None, is_causal: bool, offset: int | None
+) -> Tensor | None:
+    """`attn_mask`, in which True is blocked, as an additive mask for (N, H, L, S).
 
-    `diagonal` is the position of the first query if the call is causal, and otherwise None. `keys` counts the
-    new keys and `cached` the earlier ones. `attn_mask` covers both, and `padding` both or only the new ones.
+    `keys` is None with a cache, which checks the number of columns itself. The queries are then the last.
     """
-    batch, heads, queries, _ = query.shape
-    total = cached + keys
-    if is_causal_bias(attn_mask):
+    if mask is None:
+        return None
+    if is_causal_bias(mask):
         raise TypeError(
             "attn_mask must be a bool or float tensor, got a CausalBias; pass is_causal=True and query_offset"
         )
-    if attn_mask is not None:
-        _check_mask("attn_mask", attn_mask, query, (queries, total), (batch * heads, queries, total))
-        if attn_mask.ndim == 3:
-            attn_mask = _additive(attn_mask, query).reshape(batch, heads, queries, total)
-        elif diagonal is not None and _hides_only_the_future(attn_mask, diagonal):
-            attn_mask = None
-        else:
-            attn_mask = _additive(attn_mask, query)
-    if padding is not None:
-        shapes = [(batch, n) if batched else (n,) for n in ((keys, total) if cached else (keys,))]
-        _check_mask("key_padding_mask", padding, query, *shapes)
-        padding = _additive(padding if batched else padding.unsqueeze(0), query)
-    return attn_mask, padding
+    batch, heads, queries, _ = query.shape
+    columns = _check_mask("attn_mask", mask, query, keys, (queries,), (batch * heads, queries))
+    if mask.ndim == 3:
+        return _additive(mask, query).reshape(batch, heads, queries, columns)
+    diagonal = columns - queries if keys is None else offset or 0
+    return None if is_causal and _hides_only_the_future(mask, diagonal) else _additive(mask, query)
+
+
+def additive_padding(padding: Tensor | None, key: Tensor, keys: int | None, batched: bool) -> Tensor | None:
+    """`key_padding_mask` as an additive (N, S). It goes with `key`'s rows, dtype and device."""
+    if padding is None:
+        return None
+    _check_mask("key_padding_mask", padding, key, keys, (key.shape[0],) if batched else ())
+    return _additive(padding if batched else padding.unsqueeze(0), key)
 
 
 def merged_mask(attn_mask: Tensor | None, padding: Tensor | None) -> Tensor | None:
@@ -78,13 +69,17 @@ def merged_mask(attn_mask: Tensor | None, padding: Tensor | None) -> Tensor | No
     return padding if attn_mask is None else attn_mask + padding
 
 
-def _check_mask(name: str, mask: Tensor, query: Tensor, *shapes: tuple[int, ...]) -> None:
+def _check_mask(name: str, mask: Tensor, query: Tensor, keys: int | None, *rows: tuple[int, ...]) -> int:
+    """Check a mask that may have any of these rows, and return its number of columns."""
     check_tensor(name, mask)
     check_device(name, mask, query.device)
+    columns = (mask.shape or (0,))[-1] if keys is None else keys
+    shapes = [(*x, columns) for x in rows]
     if not any(mask.ndim == len(shape) and mask.shape == shape for shape in shapes):
         raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, got {tuple(mask.shape)}")
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"{name} must be bool or floating-point, got {mask.dtype}")
+    return columns
 
 
 def _additive(mask: Tensor, query: Tensor) -> Tensor:

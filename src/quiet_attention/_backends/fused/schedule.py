@@ -55,7 +55,9 @@ def schedule(call: Call, backward: bool) -> Sequence[Block] | None:
     may_run_whole, work = call.packing is None and call.band.is_full_or_causal(), _work(call)
     # Each row of the batch may become a block, so it must have more work than a call costs.
     is_large = work >= _MIN_WORK * threads and work >= 2 * _CALL_COST * query.shape[0]
-    if may_run_whole and not is_large:
+    # With wider vectors than AVX2's, skipping the future pays in a forward pass only at these lengths.
+    may_pay = backward or _IS_AVX2 or mask is not None or (threads == 1 and 256 < query.shape[2] <= 512)
+    if may_run_whole and not (is_large and may_pay):
         return None
     key_ranges: KeyRanges = ()
     if is_large and mask is not None and compat.is_plain(mask) and compat.readable(mask):
@@ -131,9 +133,6 @@ class _Planner(NamedTuple):
     def _may_split(self, block: Block) -> bool:
         if not block.band.is_causal():
             return not block.band.is_full()
-        # With wider vectors than AVX2's, blocks beat one forward call only here, where that skips no key.
-        if not (self.backward or _IS_AVX2 or (self.threads == 1 and 256 < len(block.queries) <= 512)):
-            return False
         # In half precision, the sums over blocks would be rounded once more, or need float32 copies.
         return len(block.queries) >= _MIN_CAUSAL_QUERIES and not self.is_half
 

@@ -1,0 +1,94 @@
+"""`decoding`: a cache for a model whose layers pass none down, such as `nn.TransformerDecoder`."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ._convert.example_run import ExampleRun
+from ._convert.find import find_attention
+from ._convert.question import label
+from ._convert.reading import Reading
+from ._entry import integration_for
+from ._model_cache import ModelCache, model_cache_of, this_thread
+from ._modules import QuietAttention
+from ._trace.model_state import held
+
+
+@contextlib.contextmanager
+def decoding(model: nn.Module) -> Iterator[ModelCache]:
+    """Inside the `with`, each `QuietAttention` of the model has a cache, and takes the new tokens alone.
+
+    Self-attention appends to its cache, and cross-attention projects its memory once. The result has the
+    `length`, `reorder`, `crop` and `reset` of a `KVCache`. Other threads see the model as it was.
+
+    Raises:
+        ValueError: If the model has attention that is not a `QuietAttention`, which would not be cached.
+
+    Example:
+        >>> import torch
+        >>> from quiet_attention import convert, decoding
+        >>> layer = convert(torch.nn.TransformerEncoderLayer(8, 2, dropout=0.0))
+        >>> x = torch.randn(5, 1, 8)
+        >>> with decoding(layer) as cache:
+        ...     _ = layer(x[:4], is_causal=True)
+        ...     step = layer(x[4:])
+        >>> cache.length, torch.allclose(step, layer(x, is_causal=True)[4:], atol=1e-6)
+        (5, True)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    names = {module: name or type(model).__name__ for name, module in model.named_modules()}
+    attentions: list[nn.Module] = [x for x in names if isinstance(x, QuietAttention)]
+    _check_attention(model, names, attentions)
+    cache, caches = ModelCache(names, attentions), this_thread.caches
+    with contextlib.ExitStack() as stack:
+        for encoder in (x for x in names if isinstance(x, nn.TransformerEncoder)):
+            stack.enter_context(held(("nesting", id(encoder)), partial(_without_nesting, encoder)))
+        caches.append(cache)
+        stack.callback(caches.remove, cache)
+        stack.callback(this_thread.steps.clear)
+        yield cache
+
+
+def _check_attention(model: nn.Module, names: dict[nn.Module, str], attentions: list[nn.Module]) -> None:
+    found = find_attention(model, integration_for(model), (), ExampleRun())[0]
+    for module, name in names.items():
+        if module not in attentions and (
+            module in found or Reading(module, names).names & {"quiet_attention", "quiet_varlen_attention"}
+        ):
+            raise ValueError(
+                f"model must attend by QuietAttention alone, got {label(name, module)}, which may have "
+                "no cache: convert an nn.MultiheadAttention, give your own block a KVCache, or pass a part "
+                "of the model without it"
+            )
+    if not attentions:
+        raise ValueError(f"model must hold a QuietAttention, got a {type(model).__name__} with none")
+    if any(map(model_cache_of, attentions)):
+        raise ValueError(f"model must not be decoding already, got a {type(model).__name__} that is")
+
+
+class _UnlessDecoding:
+    """Stands for True, except in a thread in which this encoder is decoding. A copy of it is True."""
+
+    def __init__(self, encoder: Any) -> None:
+        self.attention = encoder.layers[0].self_attn
+
+    def __bool__(self) -> bool:
+        return model_cache_of(self.attention) is None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, (True,)
+
+
+@contextlib.contextmanager
+def _without_nesting(encoder: Any) -> Iterator[None]:
+    """In inference an encoder would drop the padded tokens, which the cache's positions must count."""
+    before = encoder.use_nested_tensor
+    encoder.use_nested_tensor = before and _UnlessDecoding(encoder)
+    try:
+        yield
+    finally:
+        encoder.use_nested_tensor = before
