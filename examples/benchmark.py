@@ -12,6 +12,7 @@ pairs and their quartiles.
 import argparse
 import contextlib
 import copy
+import ctypes
 import importlib.util
 import multiprocessing
 import os
@@ -614,6 +615,7 @@ def cost_of_a_pass(implementation, length, threads):
     for weight in model.parameters():  # The weights are mapped from their file, and count once they are read.
         weight.amax()
     model(tokens[:, :64])
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise the pass would reuse what loading has freed, unseen.
     with open("/proc/self/clear_refs", "w") as file:  # This forgets the peak that loading reached.
         file.write("5")
     before, start = resident_peak(), time.process_time()

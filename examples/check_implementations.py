@@ -2,8 +2,9 @@
 
 The third-party packages are not dependencies of this project. Put them in a folder of their own:
 
-    pip install --no-deps --target peers softmax-one flash-attention-softmax-n einops
-    PYTHONPATH=peers python examples/check_implementations.py [--verbose]
+    pip install ".[test]"
+    pip install --no-deps --target peers softmax-one flash-attention-softmax-n einops gpt-oss==0.0.9 triton
+    PYTHONPATH=peers python examples/check_implementations.py [--verbose] [--ggml LLAMA_CPP/lib]
 
 An implementation that cannot be imported is listed as such.
 """
@@ -11,7 +12,8 @@ An implementation that cannot be imported is listed as such.
 from __future__ import annotations
 
 import argparse
-import math
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,14 +21,18 @@ from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any
 
+import pytest
 import torch
+from helpers import served_kernels as served
 from helpers.common import escape_markdown
+from helpers.served_kernels import additive_mask
 from torch import Tensor
 
 import quiet_attention as qa
 from quiet_attention.testing import Case, ConformanceError, Report, check_attention, check_softmax1
 
 Checks = Iterator[tuple[str, Callable[[], Report]]]
+INFERENCE = {"backward": False, "sink_types": ["tensor"]}
 
 
 def ours() -> Checks:
@@ -46,7 +52,10 @@ def softmax_one() -> Checks:
 
 def softmax_n() -> Checks:
     """These take n = exp(sink), and default to n = 0, which is ordinary softmax. They are given n = 1."""
-    from flash_attention_softmax_n import flash_attention_n, slow_attention_n, softmax_n  # type: ignore[import-not-found]
+    # Where it finds Triton, the package asks for a GPU as it is imported.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "triton", None)
+        from flash_attention_softmax_n import flash_attention_n, slow_attention_n, softmax_n
 
     def beyond_its_docs(case: Case) -> bool:
         """slow_attention_n documents float masks as (L, S) only, and no mask together with is_causal."""
@@ -113,14 +122,40 @@ def gpt_oss() -> Checks:
     yield "gpt-oss `eager_attention_forward`", partial(check_attention, attention, sink_types=["tensor"])
 
 
-def additive_mask(query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: bool) -> Tensor | None:
-    mask = attn_mask
-    if mask is not None and mask.dtype == torch.bool:
-        mask = query.new_zeros(mask.shape).masked_fill(~mask, -math.inf)
-    if is_causal:
-        future = query.new_full((query.shape[-2], key.shape[-2]), -math.inf).triu(1)
-        mask = future if mask is None else mask + future
-    return mask
+def gpt_oss_package() -> Checks:
+    from gpt_oss.triton.attention import attention, attention_ref
+
+    check = partial(check_attention, **INFERENCE, head_dims=[64], skip=served.is_beyond_causal)
+    yield "Triton kernel", only_in(partial(check, served.gpt_oss(attention)), "float32", "float16")
+    yield "its `attention_ref`", only_in(partial(check, served.gpt_oss(attention_ref)), "bfloat16")
+
+
+def onnxruntime() -> Checks:
+    def is_refused(case: Case) -> bool:
+        """Behind a past, the operator takes one query or one sequence."""
+        batch, _, queries, _ = case.arguments["query"].shape
+        return served.is_beyond_causal(case) or (min(batch, queries) > 1 and "query_offset" in case.arguments)
+
+    import onnxruntime  # noqa: F401
+
+    check = partial(check_attention, served.onnxruntime, **INFERENCE, head_dims=[8, 64], skip=is_refused)
+    yield "`GroupQueryAttention` with `head_sink`", only_in(check, "float32", "float16")
+
+
+def ggml(folder: str) -> Checks:
+    for name, flash in (("`flash_attn_ext` with sinks", True), ("`soft_max_ext` with sinks", False)):
+        kernel = served.ggml(folder, flash)
+        check = partial(check_attention, kernel, **INFERENCE, head_dims=[64], skip=served.is_beyond_ggml)
+        yield name, only_in(check, "float32", "float16")
+
+
+def only_in(check: Callable[..., Report], *supported: str) -> Callable[..., Report | None]:
+    """The same check, without the dtypes that its kernel lacks."""
+
+    def narrowed(dtypes: list[str]) -> Report | None:
+        return check(dtypes=kept) if (kept := [x for x in dtypes if x in supported]) else None
+
+    return narrowed
 
 
 def verdict(check: Callable[..., Report], dtypes: list[str], verbose: bool) -> str:
@@ -130,6 +165,8 @@ def verdict(check: Callable[..., Report], dtypes: list[str], verbose: bool) -> s
         result = error
     if verbose:
         print(f"\n{result}\n")
+    if result is None:
+        return "not run"
     if isinstance(result, Report):
         return f"passes {len(result.ran)} cases"
     return f"fails {len(result.failed)}: " + ", ".join(f"`{fault}`" for fault in result.faults)
@@ -141,27 +178,33 @@ PACKAGES = {
     "flash-attention-softmax-n": softmax_n,
     "torch": stock_module,
     "transformers": gpt_oss,
+    "gpt-oss": gpt_oss_package,
+    "onnxruntime": onnxruntime,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--verbose", action="store_true", help="also print every report in full")
-    verbose = parser.parse_args().verbose
+    parser.add_argument("--ggml", metavar="FOLDER", help="where llama.cpp's libggml-cpu.so is")
+    args = parser.parse_args()
+    verbose, packages = args.verbose, PACKAGES | ({"ggml": partial(ggml, args.ggml)} if args.ggml else {})
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels on the CPU, in NumPy.
     warnings.simplefilter("ignore")  # the packages' own deprecation notices
 
-    rows = ["| Package | Function | float32 | float16 and bfloat16 |", "|---|---|---|---|"]
-    for package, checks in PACKAGES.items():
+    rows = ["| Package | Function | float32 | Half precision |", "|---|---|---|---|"]
+    for package, checks in packages.items():
         try:
             found = list(checks())
-        except ImportError as error:
+        except (ImportError, OSError) as error:
             rows.append(f"| {package} | not run: {escape_markdown(error)} | | |")
             continue
         for name, check in found:
             if verbose:
                 print(f"==== {package}: {name}")
             cells = [verdict(check, dtypes, verbose) for dtypes in (["float32"], ["float16", "bfloat16"])]
-            rows.append(f"| {package} {version(package)} | {name} | {' | '.join(cells)} |")
+            release = served.ggml_version(args.ggml) if package == "ggml" else version(package)
+            rows.append(f"| {package} {release} | {name} | {' | '.join(cells)} |")
     print("\n".join(rows))
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from quiet_attention import KVCache, QuietAttention, quiet_attention
 from tests.support import oracle
-from tests.support.modules import by_oracle, randomised
+from tests.support.modules import by_oracle, compiled, randomised
 from tests.support.oracle import assert_near
 
 STORED = Path(__file__).parent / "stored" / "cache_v1.pt"  # never rewrite it
@@ -265,6 +265,28 @@ def test_a_mask_over_all_the_tokens_stands_alone():
     assert_near(torch.cat(steps, 2), oracle.attention(q, k, v, mask, is_causal=True))
 
 
+def test_a_mask_without_a_row_for_each_sequence_keeps_the_padding():
+    cache, (q, k, v), real = KVCache(), torch.randn(3, 2, 2, 6, 4).double(), torch.ones(2, 1, 1, 6).bool()
+    real[0, ..., :2], causal = False, torch.ones(6, 6).bool().tril()
+    quiet_attention(*(x[:, :, :4] for x in (q, k, v)), real[..., :4], is_causal=True, cache=cache)
+    cache.crop(torch.tensor(3))
+    draft = quiet_attention(*(x[:, :, 3:] for x in (q, k, v)), causal[3:], cache=cache)
+    assert_near(draft, oracle.attention(q, k, v, real & causal)[:, :, 3:])
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_compiled_block_may_keep_its_cache_as_an_attribute():
+    class Block(nn.Module):
+        def forward(self, x):
+            return quiet_attention(x + self.cache.length, x, x, is_causal=True, cache=self.cache)
+
+    block, x = Block(), torch.randn(2, 2, 12, 4).double()
+    block.cache = KVCache()
+    steps = list(map(compiled(block), [token.contiguous() for token in x.split(1, 2)]))
+    assert_near(torch.cat(steps, 2), oracle.attention(x + torch.arange(12)[:, None], x, x, is_causal=True))
+
+
 @pytest.mark.parametrize("learned", ["query", "prompt"])
 def test_gradients_survive_a_crop_a_copy_and_later_steps(learned):
     cache, (q, k, v) = KVCache(), torch.randn(3, 1, 2, 6, 4).double()
@@ -378,7 +400,7 @@ def test_misuse_is_refused_and_leaves_the_cache_as_it_was():
         (lambda: step(module, token[:1], cache), ValueError, r"batch size.*\(2, .*got \[\(1, "),
         (lambda: step(module, token, cache, query_offset=0), ValueError, "the cache's length 5, got 0"),
         (
-            lambda: step(module, token, cache, attn_mask=torch.ones(1, 1)),
+            lambda: step(module, token, cache, attn_mask=torch.zeros(1, 2)),
             ValueError,
             "attn_mask must cover the 6",
         ),

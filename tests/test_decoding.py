@@ -57,7 +57,7 @@ def test_steps_reorders_and_crops_of_a_decoder(data):
                 x, pads = randn(len(seen), new), torch.rand(len(seen), new) < 0.2
                 seen, padding = torch.cat([seen, x], 1), torch.cat([padding, pads], 1)
                 passed, masked = (memory, hidden) if follows else first
-                mask = future(new) if new > 1 or pick(False, True) else None
+                mask = pick(future(seen.shape[1])[-new:], *([None, future(1)] if new == 1 else []))
                 output = model(swap(x), swap(passed), mask, None, pads, masked)
                 expected = twin(swap(seen), swap(memory), future(cache.length), None, padding, hidden)
                 assert_near(swap(output), swap(expected)[:, -new:])
@@ -183,17 +183,53 @@ def test_a_compiled_decoder():
     compiled = torch.compile(
         lambda x, memory: model(x, memory, tgt_is_causal=True), fullgraph=True, backend="aot_eager"
     )
-    x, memory, rows = randn(2, 6), randn(2, 3), torch.tensor([1, 0, 1])
-    expected = twin(x, memory, future(6))
+    x, memory, rows = randn(2, 16), randn(2, 3), torch.tensor([1, 0, 1])
+    expected = twin(x, memory, future(16))
     assert_near(compiled(x, memory), expected)
     with decoding(model) as cache:
         assert_near(compiled(x[:, :4], memory), expected[:, :4])
-        assert_near(compiled(x[:, 4:5], memory), expected[:, 4:5])
+        for index in range(4, 15):
+            assert_near(compiled(x[:, index, None].clone(), memory), expected[:, index, None])
         cache.reorder(rows)
-        assert_near(compiled(x[rows, 5:], memory[rows]), expected[rows, 5:])
+        assert_near(compiled(x[rows, 15:], memory[rows]), expected[rows, 15:])
         with pytest.raises(RuntimeError, match="must be the memory's"):
-            compiled(x[rows, 5:], -memory[rows])
+            compiled(x[rows, 15:], -memory[rows])
     assert_near(compiled(x, memory), expected)
     looped = Around(twice)
     with decoding(looped), pytest.raises(Exception, match="runs more than once"):
         torch.compile(looped, backend="aot_eager")(x[:, :1])
+
+
+def test_a_loop_that_still_passes_the_whole_prefix_raises():
+    (model, _), x, memory = decoder(), randn(2, 2), randn(2, 3)
+    with decoding(model) as cache:
+        model(x[:, :1], memory, future(1))
+        with pytest.raises(ValueError, match=r"cover the 3 tokens so far, got \(2, 2\): pass the new tokens"):
+            model(x, memory, future(2))
+        with pytest.raises(TypeError, match="cannot be copied"):
+            copy.copy(cache)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(8, 2), nn.Linear(8, 16)
+
+    def forward(self, x):
+        return (self.gate(x).softmax(-1)[..., None] * self.experts(x).unflatten(-1, (2, 8))).sum(-2)
+
+
+@pytest.mark.parametrize("answer", ["example", "where"])
+def test_what_convert_has_learned_is_no_attention_may_decode(answer):
+    part, x = (
+        nn.Sequential(Around(lambda attend, x: attend(x, x, x, is_causal=True)), Experts().double()),
+        randn(2, 3),
+    )
+    with pytest.raises(ValueError, match=r"got 1 \(Experts\).*example=batch"):
+        decoding(part).__enter__()
+    convert(
+        nn.Sequential(part), **{answer: x if answer == "example" else lambda name, x: type(x) is not Experts}
+    )
+    with decoding(part):
+        steps = [part(token) for token in x.split(1, 1)]
+    assert_near(torch.cat(steps, 1), part(x))

@@ -15,7 +15,7 @@ from quiet_attention.testing._faults import DESCRIPTIONS
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
 # The library makes these and hands them to the user, so their constructors are not public.
-RESULTS = {"Case", "Comparison", "ConformanceError", "Report", "SinkModelReport", "Watcher"}
+RESULTS = {"AttentionMaps", "Case", "Comparison", "ConformanceError", "Report", "SinkModelReport", "Watcher"}
 
 
 def read(page):

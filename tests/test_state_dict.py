@@ -175,3 +175,10 @@ def test_lightning_does_not_load_a_converted_checkpoint_as_ordinary_softmax(tmp_
     with pytest.raises(RuntimeError, match=f"attention.{ENTRY}sink_2"):
         Model.load_from_checkpoint(tmp_path / "last.ckpt")
     assert_has(Model.load_from_checkpoint(tmp_path / "last.ckpt", sink=2.0).attention, model.attention, 2.0)
+
+
+def test_a_partly_converted_dict_does_not_load_into_a_wholly_converted_model():
+    partly, whole = convert(encoder(), where=lambda name, module: ".0." in name), convert(encoder())
+    with pytest.raises(RuntimeError, match=r"Missing key.*layers\.1\.self_attn\.needs_quiet_attention"):
+        whole.load_state_dict(partly.state_dict())
+    whole.load_state_dict(encoder().state_dict())

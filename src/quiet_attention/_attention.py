@@ -85,8 +85,8 @@ def quiet_attention(
     sink_keys = None if sink_key is None and sink_value is None else SinkKeys(sink_key, sink_value)  # type: ignore[arg-type]
     if cache is None:
         return prepare_and_dispatch(query, key, value, attn_mask, sink, options, query_offset, sink_keys)
-    mask, padding = split_padding(attn_mask, query)
-    step = Step(query, key, value, mask, padding, sink, sink_keys, options, query_offset, mask is not None)
+    mask, padding, stands_alone = split_padding(attn_mask, query)
+    step = Step(query, key, value, mask, padding, sink, sink_keys, options, query_offset, stands_alone)
     return attend_cached(cache, step)[0]
 
 

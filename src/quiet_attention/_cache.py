@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ._backends import attend_with_weights, dispatch
 from ._core import compat
+from ._core.band import to_additive
 from ._core.call import SinkKeys
 from ._core.checks import Sink, check_integer, check_window
 from ._core.module_masks import merged_mask
@@ -92,6 +93,16 @@ class KVCache:
         """The number of tokens seen, padding included, which is the position of the next one."""
         return self._length
 
+    # The count is kept as a tensor's size. The compiler would take an int for a constant, and compile each
+    # step anew, where it finds the cache in a module or a global. It does the same with sizes below 2.
+    @property
+    def _length(self) -> int:
+        return self._counter.shape[0] - 2
+
+    @_length.setter
+    def _length(self, length: int) -> None:
+        self._counter = torch.empty(length + 2, 0, device="cpu")
+
     def reorder(self, indices: Tensor | Sequence[int]) -> None:
         """Keep these rows of the batch, in this order. A row may be picked more than once, as for beams."""
         compat.break_graph()
@@ -138,9 +149,10 @@ class KVCache:
 
     __copy__ = __deepcopy__
 
-    def _check_crop(self, length: int) -> int:
+    def _check_crop(self, length: Any) -> int:
         compat.break_graph()
-        if not 0 <= (length := check_integer("length", length)) <= self._length:
+        length = check_integer("length", length.item() if isinstance(length, Tensor) else length)
+        if not 0 <= length <= self._length:
             raise ValueError(f"length must be from 0 to the cache's length {self._length}, got {length}")
         if length < self._length and not self._has_keys_before(length, self._lookback):
             raise ValueError(
@@ -172,9 +184,9 @@ class KVCache:
         self._check_step(step, key, value, lookback)
         new, dropped, is_tracked = key.shape[-2], self._dropped(), self._needs_autograd(step)
         held = self._appended(key, value, padding, is_tracked or compat.tracing())
-        if mask is not None and mask.ndim and mask.shape[-1] > 1:
-            mask = mask[..., dropped:]
-        mask = merged_mask(mask, None if step.mask_has_padding else held.padding)
+        mask = None if mask is None else mask[..., dropped:]
+        if held.padding is not None and not step.mask_has_padding:
+            mask = merged_mask(None if mask is None else to_additive(mask, query.dtype), held.padding)
         key, value = held.keys_and_values()
         call, checked = prepare(query, key, value, mask, sink, options, self._length - dropped, sink_keys)
         if step.need_weights:
@@ -198,9 +210,11 @@ class KVCache:
             raise ValueError(
                 f"query_offset must be None or the cache's length {self._length}, got {step.query_offset!r}"
             )
-        broadcast = [(1,), ()] if step.mask_has_padding else []  # The function takes what SDPA takes.
-        if step.mask is not None and step.mask.shape[-1:] not in ((total,), *broadcast):
-            raise ValueError(f"attn_mask must cover the {total} tokens so far, got {tuple(step.mask.shape)}")
+        if step.mask is not None and step.mask.shape[-1:] != (total,):
+            raise ValueError(
+                f"attn_mask must cover the {total} tokens so far, got {tuple(step.mask.shape)}: pass the new "
+                "tokens alone, with is_causal=True in place of a causal mask"
+            )
         if step.padding is not None and step.padding.shape[1] not in (new, total):
             raise ValueError(
                 f"key_padding_mask must cover {new} new tokens or all {total}, got {step.padding.shape[1]}"

@@ -31,13 +31,13 @@ def attend_cached(cache: KVCache, step: Step, owner: nn.Module | None = None) ->
     return results
 
 
-def split_padding(mask: Any, query: Any) -> tuple[Any, Tensor | None]:
-    """`attn_mask` as a step's `mask` and `padding`. It is padding if it has one row, over the new tokens."""
+def split_padding(mask: Any, query: Any) -> tuple[Any, Tensor | None, bool]:
+    """`attn_mask` as a step's `mask`, `padding` and `mask_has_padding`, which go by its shape."""
     if not (type(mask) is Tensor and isinstance(query, Tensor) and mask.ndim == query.ndim == 4):
-        return mask, None
+        return mask, None, False
     if mask.shape[1:] != (1, 1, query.shape[2]) or mask.shape[0] not in (query.shape[0], 1):
-        return mask, None
-    return None, to_additive(mask[:, 0, 0], query.dtype).expand(query.shape[0], -1)
+        return mask, None, True if mask.shape[0] == query.shape[0] else False  # noqa: SIM210
+    return None, to_additive(mask[:, 0, 0], query.dtype).expand(query.shape[0], -1), False
 
 
 def _check(cache: KVCache, step: Step, owner: nn.Module | None) -> None:

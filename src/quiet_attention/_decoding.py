@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +13,9 @@ from ._convert.reading import Reading
 from ._entry import integration_for
 from ._model_cache import ModelCache, model_cache_of, this_thread
 from ._modules import QuietAttention
-from ._trace.model_state import held
+from ._sinks import settings_of
+from ._trace.model_state import held_attribute
+from ._trace.softmaxes import has_attention_name
 
 
 @contextlib.contextmanager
@@ -45,8 +46,9 @@ def decoding(model: nn.Module) -> Iterator[ModelCache]:
     _check_attention(model, names, attentions)
     cache, caches = ModelCache(names, attentions), this_thread.caches
     with contextlib.ExitStack() as stack:
-        for encoder in (x for x in names if isinstance(x, nn.TransformerEncoder)):
-            stack.enter_context(held(("nesting", id(encoder)), partial(_without_nesting, encoder)))
+        # In inference an encoder would drop the padded tokens, which the cache's positions must count.
+        for encoder in (x for x in names if vars(x).get("use_nested_tensor", False) is not False):
+            stack.enter_context(held_attribute(encoder, "use_nested_tensor", _UnlessDecoding(encoder)))
         caches.append(cache)
         stack.callback(caches.remove, cache)
         stack.callback(this_thread.steps.clear)
@@ -55,14 +57,17 @@ def decoding(model: nn.Module) -> Iterator[ModelCache]:
 
 def _check_attention(model: nn.Module, names: dict[nn.Module, str], attentions: list[nn.Module]) -> None:
     found = find_attention(model, integration_for(model), (), ExampleRun())[0]
-    for module, name in names.items():
-        if module not in attentions and (
-            module in found or Reading(module, names).names & {"quiet_attention", "quiet_varlen_attention"}
-        ):
+    for module in (x for x in names if x not in attentions):
+        # To leave out a module that may not be attention is how a user tells `convert` that it is none.
+        is_excused = (
+            module in found and found[module].doubt and settings_of(module) and not has_attention_name(module)
+        )
+        calls_ours = Reading(module, names).names & {"quiet_attention", "quiet_varlen_attention"}
+        if calls_ours or (module in found and not is_excused):
             raise ValueError(
-                f"model must attend by QuietAttention alone, got {label(name, module)}, which may have "
-                "no cache: convert an nn.MultiheadAttention, give your own block a KVCache, or pass a part "
-                "of the model without it"
+                f"model must attend by QuietAttention alone, got {label(names[module], module)}, which would "
+                "have no cache. Convert an nn.MultiheadAttention, and give your own block a KVCache. If that "
+                "is no attention, show it by convert(model, example=batch)"
             )
     if not attentions:
         raise ValueError(f"model must hold a QuietAttention, got a {type(model).__name__} with none")
@@ -81,14 +86,3 @@ class _UnlessDecoding:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bool, (True,)
-
-
-@contextlib.contextmanager
-def _without_nesting(encoder: Any) -> Iterator[None]:
-    """In inference an encoder would drop the padded tokens, which the cache's positions must count."""
-    before = encoder.use_nested_tensor
-    encoder.use_nested_tensor = before and _UnlessDecoding(encoder)
-    try:
-        yield
-    finally:
-        encoder.use_nested_tensor = before

@@ -16,7 +16,7 @@ from ._convert.revert import revert_model
 from ._core.checks import Backend, Sink, check_backend, check_flag
 from ._core.patching import REPEAT, patch
 from ._sinks import LearnedSinks, check_module_sink, is_converted
-from ._trace.model_state import Batch
+from ._trace.batches import Batch
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +73,9 @@ class ModelCache:
 
     def __repr__(self) -> str:
         return f"ModelCache(length={self.length})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("the cache of decoding cannot be copied or pickled: reorder or crop it")
 
     def _used(self) -> list[KVCache]:
         return [cache for cache in self._caches.values() if cache._owner is not None]

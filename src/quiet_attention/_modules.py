@@ -302,7 +302,8 @@ class QuietAttention(nn.MultiheadAttention):
     ) -> Step:
         """The attention call for these projections, with this module's sinks and options."""
         is_causal, offset = resolve_causality(q, k, attn_mask, is_causal, offset)
-        mask = additive_mask(attn_mask, q, k.shape[2] if cache is None else None, is_causal, offset)
+        keys, position = (k.shape[2], offset) if cache is None else (None, getattr(cache, "length", 0))
+        mask = additive_mask(attn_mask, q, keys, is_causal, position)
         is_bias = attn_mask is not None and not (is_causal and attn_mask.ndim == 2)
         if self._quiet.bias_is_unchecked and attn_mask is not None and is_bias:
             position_bias.check_once(self, attn_mask, attn_mask.shape[-2], attn_mask.shape[-1], is_causal)

@@ -50,6 +50,12 @@ def add_hooks(module: nn.Module) -> None:
         module.register_load_state_dict_pre_hook(read_entry)
 
 
+def add_model_hook(model: nn.Module) -> None:
+    hooks = [getattr(x, "hook", x) for x in model._load_state_dict_pre_hooks.values()]
+    if check_entries not in hooks and len(entries_of(model)) > 1:
+        model.register_load_state_dict_pre_hook(check_entries)
+
+
 def update_entry(module: nn.Module) -> None:
     """Name the entry for the module's present sink. A module without the hooks gets none."""
     remove_entry(module)
@@ -81,7 +87,11 @@ def without_entries(model: nn.Module) -> Iterator[None]:
 def remove_hooks(module: Any) -> None:
     for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
         # torch keeps a hook for loading inside a wrapper.
-        for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in (write_entry, read_entry)]:
+        for key in [
+            key
+            for key, x in hooks.items()
+            if getattr(x, "hook", x) in (write_entry, read_entry, check_entries)
+        ]:
             del hooks[key]
 
 
@@ -98,3 +108,10 @@ def read_entry(module: nn.Module, state_dict: dict[str, Any], prefix: str, *unus
     for name, buffer in module.named_buffers(recurse=False):
         if is_entry(name):
             state_dict.setdefault(prefix + name, torch.zeros_like(buffer, device=device))
+
+
+def check_entries(model: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    """A hook, which pickles name. A dict with some entries is of a partly converted model."""
+    keys = [prefix + key for key in entries_of(model)]
+    if any(key in state_dict for key in keys):
+        args[2].extend(key for key in keys if key not in state_dict)  # These are torch's missing keys.

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 from quiet_attention import quiet_attention
 from quiet_attention._backends import self_check
 from quiet_attention._backends.fused import choice, cuda_choice
-from quiet_attention._trace.model_state import preserving
+from quiet_attention._trace.model_state import inspecting
 from tests.support import oracle
 from tests.support.oracle import CPU_KERNEL, Operations, assert_matches, assert_near, qkv
 
@@ -191,7 +191,7 @@ def test_a_kernel_that_is_wrong_only_on_a_path_of_its_own_is_not_used(monkeypatc
 def test_sdpa_is_asked_about_the_real_call_during_an_inspection():
     """The CPU has a fused kernel only without dropout, so its choice shows what it was told."""
     ask = partial(torch._fused_sdp_choice, *qkv(dtype=torch.float32), None)
-    with preserving(torch.nn.Identity()):
+    with inspecting(torch.nn.Identity()):
         inside = ask(0.5)
     assert inside == ask(0.5) != ask(0.0)
 

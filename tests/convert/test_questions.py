@@ -276,3 +276,22 @@ def test_weights_that_are_computed_again_for_a_plot_are_quiet():
     _, expected, _, classes = block(x, oracle.softmax1)
     output, weights, v, probabilities = convert(block, example=x, learn_sink=True, backend="zero_key")(x)
     assert_near([weights, output, probabilities], [expected, expected @ v, classes])
+
+
+def test_a_token_whose_value_is_zero_is_no_sink():
+    class ChanceAttention(nn.Module):
+        def forward(self, x):
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    x = nn.functional.pad(torch.randn(2, 2, 4, 8).double(), (0, 0, 1, 0))
+    assert_near(convert(ChanceAttention(), example=x)(x), oracle.attention(x, x, x))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_router_over_its_best_experts_is_left_alone(count):
+    class Best(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).topk(count).values.softmax(-1)[..., None] * x[..., None, :]).sum(-2)
+
+    model = convert(nn.Sequential(encoder(), Best(8, 4).double()), example=sample())
+    assert verify(model, sample())[-1].sink == f"none: {ROUTER}"

@@ -52,7 +52,7 @@ def test_each_layers_error_and_the_outputs_leave_padding_out(batch_first):
         found = measure(model, iter(batches), quantized=quantized).quantization
         assert (snapshot(model), snapshot(quantized)) == before
         errors = [list(map(relative, states(quantized, *x), states(model, *x))) for x in batches]
-    assert list(found["output"]) == ["error"]
+    assert list(found["output"]) == ["weights_alone", "activations_alone", "error"]
     figures = [*found["layers"].values(), found["output"]["error"]]
     for figure, expected in zip(figures, zip(*errors, strict=True), strict=True):
         assert_figure(figure, expected)
@@ -148,10 +148,7 @@ def test_two_reports_plot_on_the_same_axes():
     pytest.importorskip("matplotlib")
     reports = {"stock": made_up(2, [0.1, 0.2, 0.3]), "quiet": made_up(1, [0.1, 0.1, 0.1])}
     norm, _, errors, *maps = compare(**reports).plot().axes
-    assert {line.get_label(): list(line.get_ydata()) for line in norm.lines} == {
-        "stock": [200],
-        "quiet": [100],
-    }
+    assert [list(line.get_ydata()) for line in norm.lines] == [[200], [100]]
     bars = [bars.get_segments()[0][:, 1].tolist() for bars in errors.collections]
     assert bars == [pytest.approx([0.2 - 0.2484, 0.2 + 0.2484], abs=1e-4), pytest.approx([0.1, 0.1])]
     expected = [

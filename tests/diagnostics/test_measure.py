@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import subprocess
@@ -35,13 +36,28 @@ def assert_layer(layer, sequences, tolerance=1e-10):
     assert layer["kurtosis"] == pytest.approx(np.mean(kurtoses), rel=tolerance)
 
 
+@contextlib.contextmanager
+def inputs_of(module):
+    seen = []
+    with module.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        yield seen
+
+
 def assert_same(report, other, tolerance=1e-10):
     assert report.sink_rate == other.sink_rate
     for ours, theirs in ((report.layers, other.layers), (report.heads, other.heads)):
         assert list(ours) == list(theirs) != []
         for name, figures in ours.items():
             for key, value in figures.items():
-                np.testing.assert_allclose(value, theirs[name][key], rtol=tolerance, atol=tolerance)
+                if key == "input_of":
+                    assert value == theirs[name][key]
+                elif key == "peak":
+                    assert value == {
+                        **theirs[name][key],
+                        "value": pytest.approx(theirs[name][key]["value"], rel=tolerance),
+                    }
+                else:
+                    np.testing.assert_allclose(value, theirs[name][key], rtol=tolerance, atol=tolerance)
 
 
 def eager(q, k, v, sink=-math.inf):
@@ -162,8 +178,9 @@ def test_torch_encoder_leaves_padding_out(batch_first, converted, additive):
         heads = [(s @ weight.T + bias).view(-1, 3, 2, 8).permute(1, 2, 0, 3) for s in states]
         maps = [oracle.weights(q, k, sink=0.0 if converted else -math.inf) for q, k, _ in heads]
         assert_heads(report.heads[f"layers.{index}.self_attn"], maps)
-        states = [layer(s) for s in states]
-        assert_layer(report.layers[f"layers.{index}"], states)
+        with inputs_of(layer.norm2) as before_the_norm:
+            states = [layer(s) for s in states]
+        assert_layer(report.layers[f"layers.{index}"], before_the_norm)
 
 
 @pytest.mark.parametrize("need_weights", [True, False])
@@ -222,11 +239,16 @@ def test_hugging_face_matches_its_own_attentions_and_hidden_states(kind, impleme
     }
     report = measure(model, [BatchEncoding(batch)])
     model.double().set_attn_implementation("eager")
-    runs = [model(ids[i, real[i]][None], output_attentions=True, output_hidden_states=True) for i in range(3)]
+    name, layer = next(iter(report.layers.items()))
+    assert layer["input_of"] == (f"{name}.output.LayerNorm" if kind == "bert" else None)
+    with inputs_of(model.get_submodule(layer["input_of"] or name)) as states:
+        runs = [
+            model(ids[i, real[i]][None], output_attentions=True, output_hidden_states=True) for i in range(3)
+        ]
     assert len(report.layers) == len(report.heads) == 2
     for index, head in enumerate(report.heads.values()):
         assert_heads(head, [run.attentions[index][0] for run in runs], 2e-5)
-    assert_layer(next(iter(report.layers.values())), [run.hidden_states[1] for run in runs], 2e-5)
+    assert_layer(layer, states if kind == "bert" else [run.hidden_states[1] for run in runs], 2e-5)
 
 
 @pytest.mark.parametrize("kind", ["bart", "t5"])
@@ -307,7 +329,7 @@ def test_the_report_prints_plots_and_is_strict_json():
     model = encoder()
     nn.init.zeros_(model.layers[1].norm2.weight)
     nn.init.zeros_(model.layers[1].norm2.bias)
-    report = measure(model, [torch.randn(2, 5, 16, dtype=torch.float64)])
+    report = measure(model, torch.randn(2, 5, 16, dtype=torch.float64), layers=["layers.0", "layers.1"])
     plain = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert plain == report.to_dict() and list(plain) == ["layers", "heads", "sink_rate", "sinks"]
     assert plain["layers"]["layers.1"]["kurtosis"] is None and plain["heads"] == report.heads
@@ -336,9 +358,8 @@ X = torch.ones(2, 3, 16, dtype=torch.float64)
         ({"model": len}, TypeError, "model must be an nn.Module, got builtin"),
         ({"model": nn.Linear(16, 4).double()}, ValueError, "some attention, got a Linear"),
         ({"batches": iter(())}, ValueError, "at least one batch"),
-        ({"batches": X}, TypeError, r"pass \[batch\]"),
-        ({"batches": {"src": X}}, TypeError, r"pass \[batch\]"),
-        ({"batches": None}, TypeError, "batches must be an iterable of batches, got NoneType"),
+        ({"batches": None}, TypeError, "an iterable of batches, got NoneType"),
+        ({"tokenizer": "gpt2"}, TypeError, "tokenizer must have a decode method, got str"),
         ({"batches": [X, "text"]}, TypeError, r"batches\[1\] must be a tensor.*got str"),
         ({"batches": [(X, None, torch.ones(2, 3, dtype=torch.bool))]}, ValueError, "only padding"),
         ({"layers": "layers.0"}, TypeError, "layers must be a list"),

@@ -253,14 +253,14 @@ def test_a_ruined_model_is_refused():
 @pytest.mark.parametrize(
     ("batches", "error", "message"),
     [
-        ("some text", TypeError, "batches must be a batch of token ids .* got 'some text'"),
-        (["some text"], TypeError, "each of batches .* got str"),
+        ("some text", TypeError, "batches must be a batch or .* got str"),
+        (["some text"], TypeError, r"batches\[0\] .* got str"),
         ([{"text": "a"}], TypeError, "dicts with input_ids, got None"),
         ([TEXT.float()], TypeError, "integer token ids"),
         ([TEXT[None]], TypeError, "integer token ids"),
         ([TEXT + 49], ValueError, "token ids from 0 to 49"),
         ([{"input_ids": TEXT, "attention_mask": TEXT[:1]}], ValueError, "must have its ids' shape"),
-        ([], ValueError, "at least 64 tokens .* got 0"),
+        ([], ValueError, "at least one batch, got none"),
         ([TEXT[:1]] * 9, ValueError, "in distinct rows, .* got 30"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from quiet_attention import quiet_attention
 from quiet_attention.testing import ConformanceError, check_attention, check_softmax1, reference_attention
 from quiet_attention.testing._faults import DESCRIPTIONS
 from tests.support import wrong_kernels as wrong
@@ -175,3 +176,95 @@ def test_one_case_that_fits_two_faults_names_both():
     error = diagnosis(check_attention, wrong.ATTENTION["bottom-right"].fn, only="*-float32-causal-one-query")
     assert error.faults == ("causal-alignment",)
     assert re.search("the same results would come from: .*causal-ignored", str(error))
+
+
+def seeing(change):
+    """A right kernel, but for the keys that it sees: `change(visible, key, query's position, offset)`."""
+
+    def attention(query, key, value, is_causal=False, query_offset=0, sink=0.0):
+        keys, positions = torch.arange(key.shape[2]), torch.arange(query.shape[2])[:, None] + query_offset
+        visible = (keys <= positions) | (not is_causal)
+        return wrong.right(
+            query, key, value, attn_mask=change(visible, keys, positions, query_offset), sink=sink
+        )
+
+    return attention
+
+
+@pytest.mark.parametrize(
+    ("change", "fault", "sentence"),
+    [
+        (
+            lambda seen, key, query, offset: seen & (key >= offset),
+            "keys-dropped",
+            "the keys before the offset are dropped",
+        ),
+        (
+            lambda seen, key, query, offset: seen & (key != 2),
+            "keys-dropped",
+            "the keys at positions 2 are dropped",
+        ),
+        (
+            lambda seen, key, query, offset: seen | (key == query + 2),
+            "keys-wrongly-seen",
+            "the keys at +2 from their query are wrongly seen",
+        ),
+    ],
+)
+def test_the_weights_explain_a_fault_that_has_no_model(change, fault, sentence):
+    error = diagnosis(check_attention, seeing(change), dtypes=["float32"], backward=False, skip=SLOWEST)
+    assert error.faults[0] == fault and str(error).splitlines()[0].endswith(sentence), error
+    assert error.failed[0].arguments.get("query_offset", 0) >= 0
+
+
+def test_the_picture_shows_the_kernels_keys_beside_the_right_ones():
+    kernel = seeing(lambda seen, key, query, offset: seen & (key >= offset))
+    error = diagnosis(check_attention, kernel, only="*-float32-offset-inside")
+    rows = [" ".join(line.split()) for line in str(error).splitlines() if re.fullmatch(r"[ .x]+", line)]
+    assert rows == [
+        ". . x . . . . . . x x x . . . . . .",
+        ". . x x . . . . . x x x x . . . . .",
+        ". . x x x . . . . x x x x x . . . .",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "applied"), [("sink-halved-and-moved", "a sink of 1.6"), ("dropped", "no sink")]
+)
+def test_the_weights_show_the_sink_that_was_applied(name, applied):
+    error = diagnosis(check_attention, wrong.ATTENTION[name].fn, only="*-float32-high-sink")
+    assert f"query 0 of head 0 got {applied}, for 4" in str(error)
+
+
+@pytest.mark.parametrize("check", [check_attention, check_softmax1])
+def test_a_float32_sink_that_is_rounded_to_the_inputs_dtype_fails(check):
+    right = wrong.right if check is check_attention else wrong.rows_of(wrong.column_weights)
+    check(lambda *x, sink: right(*x, sink=sink), only="*-unrounded-sink")
+    error = diagnosis(
+        check, lambda *x, sink: right(*x, sink=sink.to(x[0].dtype)), only="*-bfloat16-unrounded-sink"
+    )
+    assert error.faults == ("sink-in-half",) or "come from: sink-in-half" in str(error)
+    assert re.search(r"is 0\.5, expected 0\.485", str(error))
+
+
+def test_nan_in_a_caches_unused_slots_is_checked_on_request():
+    kernel = seeing(lambda seen, *unused: seen)
+    report = check_attention(kernel, only=["*-float32-decode", "*-cache-1"])
+    assert "only='*-stale-cache-*'" in str(report) and not any("stale" in id for id in report.ran)
+    assert diagnosis(check_attention, kernel, only="*-stale-cache-*").faults == ("reads-unused-slots",)
+    assert len(check_attention(quiet_attention, only="*-stale-cache-*").ran) == 6
+
+
+def test_a_numpy_kernel_is_given_arrays():
+    def kernel(query, key, value, sink):
+        logits = query.astype(float) @ key.astype(float).swapaxes(2, 3) / np.sqrt(query.shape[3])
+        top = np.maximum(np.max(logits, axis=3, keepdims=True), sink[:, None, None])
+        terms = np.exp(logits - top)
+        return (terms / (terms.sum(3, keepdims=True) + np.exp(sink[:, None, None] - top)) @ value).astype(
+            value.dtype
+        )
+
+    options = {"sink_types": ["tensor"], "skip": [*SLOWEST, "*-empty-*"]}
+    assert "not checked: bfloat16, float64, gradients" in str(check_attention(kernel, **options))
+    error = diagnosis(check_attention, lambda q, k, v, sink: kernel(q, k, v, sink + 1), **options)
+    assert error.faults[0] == "one-as-logit"

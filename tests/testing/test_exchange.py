@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -87,7 +88,8 @@ def test_files_get_the_same_diagnosis_as_a_function(cli, tmp_path, name, only):
         check_attention(fn, dtypes=["float32"], sink_types=["tensor"], only=only)
     assert status == 1
     assert f"1. [{fault}]" in text
-    assert text.split("rerun")[0] == str(caught.value).split("rerun")[0]
+    # Only a function can be asked for its weights.
+    assert text.split("rerun")[0].rstrip() == re.split("rerun|its weights", str(caught.value))[0].rstrip()
 
     rerun = shlex.split(text.split("rerun: ")[1].splitlines()[0])
     status, text = cli(*rerun[3:])

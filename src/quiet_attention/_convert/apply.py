@@ -71,6 +71,7 @@ def apply(model: nn.Module, entries: dict[nn.Module, Entry], integration: Integr
             if heads and not learns_sink(module):
                 add_learned_sinks(module, heads, settings.sink, weight_like(module, fallback))
             _state_dict.update_entry(module)
+        _state_dict.add_model_hook(model)
         integration.install(model)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .._core import events
 from .._core.position_bias import HIDDEN
-from .._trace.model_state import evaluating, no_compile, preserving
+from .._trace.model_state import inspecting
 from .._trace.stack import running_module
 from .._trace.weights import log_sum_exps
 from .softmax_layout import head_index
@@ -106,6 +106,5 @@ def observe_attention(
         if (module := running_module(converted)) is not None:
             observer(module, event)
 
-    with preserving(model), evaluating(model), no_compile(), torch.inference_mode(False), torch.no_grad():  # noqa: SIM117
-        with events.subscribed(subscriber):
-            model(*args, **kwargs)
+    with inspecting(model), events.subscribed(subscriber):
+        model(*args, **kwargs)

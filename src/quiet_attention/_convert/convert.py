@@ -7,7 +7,7 @@ from torch import nn
 
 from .._core import position_bias
 from .._sinks import Settings, is_converted, settings_of
-from .._trace.model_state import Batch, unpack_batch
+from .._trace.batches import Batch, unpack_batch
 from . import auto_sink
 from .apply import Entry, Integration, all_or_nothing, apply
 from .drift import drifting_module
@@ -51,7 +51,8 @@ def convert_model(
         apply(model, fixed if request.fits_sink else entries, integration)
         if example is not None:
             _check_on_example(model, args, kwargs, unchecked)
-            vars(model).update({CLEARED: cleared} if cleared else {})
+            for module in (x for x in model.modules() if type(x).__qualname__ in cleared):
+                vars(module)[CLEARED] = {type(module).__qualname__}
         if request.fits_sink and (heads := heads_to_fit(entries)):
             for module, fitted in auto_sink.fit(model, args, kwargs, heads).items():
                 entries[module].settings.sink = fitted

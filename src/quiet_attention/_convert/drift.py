@@ -6,7 +6,6 @@ from torch import nn
 
 from .._core import events
 from .._core.position_bias import can_judge, drifts
-from .._trace.model_state import preserving
 from .._trace.stack import running_module
 from .._trace.tracer import trace_attention
 from .softmax_layout import is_written_out
@@ -30,11 +29,7 @@ def drifting_module(model: nn.Module, args: Any, kwargs: Any, modules: set[nn.Mo
         if bias is not None and can_judge(bias, shape[0]) and drifts(bias, *shape, is_causal):
             faulty.append(running_module(modules))
 
-    with (
-        preserving(model),
-        events.subscribed(check_call),
-        trace_attention(model, lambda attention: None) as tracer,
-    ):
+    with events.subscribed(check_call), trace_attention(model, lambda attention: None) as tracer:
         tracer.zero_scores_in = {x for x in modules if is_written_out(vars(x)["_quiet"].softmax)}
         model(*args, **kwargs)
     return next((module for module in faulty if module is not None), None)

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from .._core import compat, events
 from .._trace import axes
 from .._trace.flow import Role, Tag
-from .._trace.model_state import evaluating, preserving
 from .._trace.softmaxes import TracedSoftmax, has_zero_key
 from .._trace.stack import Frame, Line, running_lines
 from .._trace.tracer import TracedAttention, Tracer, trace_attention
@@ -101,8 +100,7 @@ def run_example(
     recorder = _Recorder(is_block, listed)
     recorder.watch(model, args, kwargs)
     if model.training and any(x.reason is None for x in recorder.run.calls):
-        with evaluating(model):  # A block may take another softmax there, which it must know too.
-            recorder.watch(model, args, kwargs)
+        recorder.watch(model, args, kwargs, evaluation=True)  # A block may take another softmax there.
     return recorder.conclude()
 
 
@@ -119,9 +117,8 @@ class _Recorder(TorchFunctionMode):
         self.attentions: list[TracedAttention] = []
         self.sdpa_owners: dict[frozenset[Any], nn.Module] = {}  # By the projections of queries and keys.
 
-    def watch(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tracing = trace_attention(model, self.add_attention, self.add_softmax)
-        with preserving(model), tracing as self.tracer, self:
+    def watch(self, model: nn.Module, args: Any, kwargs: Any, evaluation: bool = False) -> None:
+        with trace_attention(model, self.add_attention, self.add_softmax, evaluation) as self.tracer, self:
             model(*args, **kwargs)
 
     def add_attention(self, attention: TracedAttention) -> None:
@@ -164,7 +161,8 @@ class _Recorder(TorchFunctionMode):
         heads = query.shape[1] if query.ndim == 4 else None
         before = self.run.found.get(module, Finding(module, heads))
         with events.muted():
-            problem = before.problem or (_ZERO_KEY if has_zero_key(value) else None)
+            has_sink = not query.is_nested and has_zero_key(value, query.shape[-2])
+        problem = before.problem or (_ZERO_KEY if has_sink else None)
         self.run.found[module] = Finding(module, heads if heads == before.heads else None, problem)
         self.sdpa_owners[frozenset(self.tracer.flow.tag_of(x).projection for x in (query, key))] = module
 

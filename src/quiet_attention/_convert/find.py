@@ -13,8 +13,7 @@ from .names import graph_attends
 from .question import Doubt
 from .reading import Reading
 
-# This attribute of a converted model names the classes whose code looks like attention, and which an example
-# showed to hold none.
+# This attribute of a module names classes that look like attention, and in which an example found none.
 CLEARED = "_quiet_cleared"
 _GRAPH = "attends in an fx, exported or TorchScript graph: convert the model that it was made from"
 _WRITTEN_OUT = "may have attention that is written out"

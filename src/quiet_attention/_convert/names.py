@@ -83,8 +83,8 @@ _AT_SIGN = _operations("a @ b; a @= b") - _operations("a + b; a += b")  # Each P
 @functools.lru_cache(2**14)
 def _names(code: CodeType) -> list[tuple[str, int]]:
     """The globals and attributes that the code reads, each with its line. `getattr` may read any string."""
-    starts, line, names = dict(dis.findlinestarts(code)), code.co_firstlineno, []
-    was_string = False
+    starts, line, was_string = dict(dis.findlinestarts(code)), code.co_firstlineno, False
+    names: list[tuple[str, int]] = []
     for x in dis.get_instructions(code):
         line = starts.get(x.offset) or line
         is_builtin_sum = x.argval == "sum" and x.opname == "LOAD_GLOBAL"

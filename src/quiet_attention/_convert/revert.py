@@ -18,10 +18,10 @@ def revert_model(model: nn.Module, integration: Integration) -> None:
     for name, module in marked.items():
         kinds[module].check_undo(name, module)
     with all_or_nothing(model):
-        for module, kind in kinds.items():
-            kind.undo(module)
+        for module in model.modules():
             remove_entry(module)
             remove_hooks(module)
-        integration.uninstall(model)
-        for module in model.modules():
             vars(module).pop(CLEARED, None)
+        for module, kind in kinds.items():
+            kind.undo(module)
+        integration.uninstall(model)

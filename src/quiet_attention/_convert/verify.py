@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.checks import Sink
 from .._sinks import is_converted, settings_of
-from .._trace.model_state import preserving, unpack_batch
+from .._trace.batches import unpack_batch
 from .._trace.softmaxes import TracedSoftmax
 from .._trace.tracer import TracedAttention, trace_attention
 from .blocks import QuietBlock
@@ -89,7 +89,7 @@ def check_runnable(model: object) -> None:
 
 def _trace(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
     seen: list[TracedAttention | TracedSoftmax] = []
-    with preserving(model), trace_attention(model, seen.append, seen.append) as tracer:
+    with trace_attention(model, seen.append, seen.append) as tracer:
         model(*args, **kwargs)
     ran = _Run([], [], [])
     for x in seen:

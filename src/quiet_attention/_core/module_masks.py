@@ -38,7 +38,7 @@ def additive_mask(
 ) -> Tensor | None:
     """`attn_mask`, in which True is blocked, as an additive mask for (N, H, L, S).
 
-    `keys` is None with a cache, which checks the number of columns itself. The queries are then the last.
+    `keys` is None with a cache, which checks the number of columns itself.
     """
     if mask is None:
         return None
@@ -50,8 +50,14 @@ def additive_mask(
     columns = _check_mask("attn_mask", mask, query, keys, (queries,), (batch * heads, queries))
     if mask.ndim == 3:
         return _additive(mask, query).reshape(batch, heads, queries, columns)
-    diagonal = columns - queries if keys is None else offset or 0
-    return None if is_causal and _hides_only_the_future(mask, diagonal) else _additive(mask, query)
+    if (
+        is_causal and keys is None and mask.shape == (1, 1) and offset != 0
+    ):  # This is for the new token alone.
+        return None
+    fits = keys is not None or (not compat.tracing() and columns == (offset or 0) + queries)
+    return (
+        None if is_causal and fits and _hides_only_the_future(mask, offset or 0) else _additive(mask, query)
+    )
 
 
 def additive_padding(padding: Tensor | None, key: Tensor, keys: int | None, batched: bool) -> Tensor | None:

@@ -89,7 +89,8 @@ class Flow:
     def is_router(self, logits: Tensor, dim: int) -> bool:
         """Whether a softmax of these logits over `dim` is over a projection's features, or over constants."""
         tag = self.tag_of(logits)
-        is_over_features = tag.role == Role.PROJECTED and axes.covers(logits, tag.axis, dim)
+        is_best_one = tag.axis == () and logits.shape[dim] == 1  # A single feature has no strides to follow.
+        is_over_features = tag.role == Role.PROJECTED and (is_best_one or axes.covers(logits, tag.axis, dim))
         return is_over_features or tag.role == Role.CONSTANT
 
     def after_softmax(self, result: Tensor, logits: Tensor, dim: int, is_router: bool, **quiet: Any) -> None:
@@ -161,7 +162,7 @@ class Flow:
         if matrix.shape[-1] == 1 or axes.covers(matrix, tag.axis, -1):  # The product sums over the keys.
             weights = weights._replace(keys=matrix.shape[-1], values=values_tag.projection)
             for softmax in tag.sources:
-                softmax.has_zero_key |= has_zero_key(values.mT)
+                softmax.has_zero_key |= has_zero_key(values.mT, matrix.shape[-2])
         return self.note_mixing(weights)
 
     def after_other(self, name: str, pointwise: bool, args: Any, kwargs: Any, result: Any) -> Weights | None:

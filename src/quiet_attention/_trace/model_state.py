@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -18,14 +18,13 @@ from torch import Tensor, nn
 
 from .._core import compat
 
-Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
-
 _CONTAINERS = (dict, OrderedDict, list, set)
 _FACTORIES: dict[Any, Callable[..., Tensor]] = {
     torch.ops.aten.rand_like: torch.rand,
     torch.ops.aten.randn_like: torch.randn,
     torch.ops.aten.randint_like: torch.randint,
 }
+SIMULATIONS: dict[nn.Module, Any] = {}  # The models that are inside `fake_quantize`, and how each is rounded.
 _lock = threading.RLock()
 _holders: Counter[Hashable] = Counter()
 _exits: dict[Hashable, contextlib.ExitStack] = {}
@@ -34,17 +33,32 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def unpack_batch(batch: object, label: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments and keywords that a batch stands for. `label` names the batch in an error."""
-    if isinstance(batch, Tensor):
-        return (batch,), {}
-    if isinstance(batch, (tuple, list)):  # A DataLoader turns tuples into lists.
-        return tuple(batch), {}
-    if isinstance(batch, Mapping):
-        return (), dict(batch)
-    raise TypeError(
-        f"{label} must be a tensor, a tuple of arguments or a dict of keywords, got {type(batch).__name__}"
-    )
+@contextlib.contextmanager
+def inspecting(model: nn.Module, *, evaluation: bool = True) -> Iterator[None]:
+    """The one way to run a model and leave it as it was: its buffers, its attributes and the RNGs.
+
+    It runs uncompiled and without gradients, and with `evaluation` in evaluation mode. That sets the flags
+    directly, since some modules rewrite their weights in `train()`.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(no_compile())
+        stack.enter_context(held("mode flags", compat.restoring_dispatch_flags))
+        stack.enter_context(torch.inference_mode(False))  # What is computed here may later be trained on.
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(_OwnRandomNumbers())
+        for module in model.modules():
+            stack.enter_context(held(("state", id(module)), partial(_on_copied_buffers, module)))
+            if evaluation:
+                stack.enter_context(held_attribute(module, "training", False))
+        yield
+
+
+@contextlib.contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast, and the bfloat16 products that a CPU may be allowed in place of float32's."""
+    mkldnn: Any = torch.backends.mkldnn
+    with torch.autocast(device.type, enabled=False), held_attribute(mkldnn.matmul, "fp32_precision", "ieee"):
+        yield
 
 
 @contextlib.contextmanager
@@ -66,11 +80,17 @@ def held(key: Hashable, setting: Callable[[], AbstractContextManager[Any]]) -> I
                 _exits.pop(key).close()
 
 
+def held_attribute(owner: object, name: str, value: Any) -> AbstractContextManager[None]:
+    """Give an attribute this value for as long as any thread is inside."""
+    setting = partial(_set_to, value, partial(getattr, owner, name), partial(setattr, owner, name))
+    return held((id(owner), name), setting)
+
+
 @contextlib.contextmanager
-def _turned_off(read: Callable[[], bool], write: Callable[[bool], None]) -> Iterator[None]:
+def _set_to(value: Any, read: Callable[[], Any], write: Callable[[Any], None]) -> Iterator[None]:
     before = read()
     try:
-        write(False)
+        write(value)
         yield
     finally:
         write(before)
@@ -84,25 +104,7 @@ def no_compile() -> AbstractContextManager[None]:
 def no_fast_path() -> AbstractContextManager[None]:
     """Turn off torch.nn's native inference kernels, which hide the weights and skip hooks."""
     mha = torch.backends.mha
-    return held("fast path", lambda: _turned_off(mha.get_fastpath_enabled, mha.set_fastpath_enabled))
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode. It sets the flags directly, since some modules rewrite their weights in `train()`."""
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            flag = partial(getattr, module, "training"), partial(setattr, module, "training")
-            stack.enter_context(held(("mode", id(module)), partial(_turned_off, *flag)))
-        yield
-
-
-@contextlib.contextmanager
-def plain_evaluation(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Turn off dropout, gradients, autocast, compiled code and inference mode, which training forbids."""
-    no_autocast = torch.autocast(device.type, enabled=False)
-    with evaluating(model), no_compile(), torch.inference_mode(False), torch.no_grad(), no_autocast:
-        yield
+    return held("fast path", lambda: _set_to(False, mha.get_fastpath_enabled, mha.set_fastpath_enabled))
 
 
 def adding_hooks() -> AbstractContextManager[None]:
@@ -117,7 +119,7 @@ def snapshot(module: nn.Module, skip: str | None = None) -> Callable[[], None]:
     contents = {name: x.copy() for name, x in before.items() if type(x) in _CONTAINERS and name != skip}
 
     def restore() -> None:
-        attributes.update(before, training=module.training)  # Another thread may be `evaluating`.
+        attributes.update(before, training=module.training)  # Another thread may be `inspecting`.
         for name in attributes.keys() - before.keys():
             del attributes[name]
         for name, content in contents.items():
@@ -127,17 +129,6 @@ def snapshot(module: nn.Module, skip: str | None = None) -> Callable[[], None]:
                 (container.extend if isinstance(container, list) else container.update)(content)
 
     return restore
-
-
-@contextlib.contextmanager
-def preserving(model: nn.Module) -> Iterator[None]:
-    """Leave buffers such as batch norm's, attributes such as a cached length and the RNGs as they were."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(held("mode flags", compat.restoring_dispatch_flags))
-        stack.enter_context(_OwnRandomNumbers())
-        for module in model.modules():
-            stack.enter_context(held(("state", id(module)), partial(_on_copied_buffers, module)))
-        yield
 
 
 class _OwnRandomNumbers(compat.DispatchMode):

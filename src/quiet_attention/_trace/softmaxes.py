@@ -84,9 +84,9 @@ def has_attention_name(module: nn.Module) -> bool:
     return any(_ATTENTION_CLASS.match(base.__name__) for base in type(module).__mro__)
 
 
-def has_zero_key(values: Tensor) -> bool:
-    """Whether these values, (..., keys, width), are zero at the first or the last key, and at no other."""
-    if values.ndim < 2 or values.shape[-2] < 2 or values.is_nested or compat.is_fake(values):
+def has_zero_key(values: Tensor, queries: int) -> bool:
+    """Whether these values, (..., keys, width), have a key beside the tokens' that is the only zero one."""
+    if values.ndim < 2 or values.shape[-2] in (0, 1, queries) or compat.is_fake(values):
         return False
     is_zero = ~values.movedim(-2, 0).flatten(1).any(1)
     return bool(is_zero.sum() == 1 and (is_zero[0] or is_zero[-1]))

@@ -68,6 +68,6 @@ class ModuleStack(Generic[_State]):
             self._states[call.frame] = state
         return [self._outside, *self._states.values()]
 
-    def clear(self) -> None:
+    def close(self) -> None:
         """Let go of the last calls, whose frames hold their tensors."""
         self._states = {}

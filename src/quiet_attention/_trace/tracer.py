@@ -22,7 +22,7 @@ from .._core.options import Options
 from .._core.prepare import prepare
 from .._sinks import is_converted
 from .flow import Flow, Role, Tag, Weights
-from .model_state import held, no_compile
+from .model_state import inspecting
 from .softmaxes import TracedSoftmax
 from .stack import Frame, ModuleStack
 
@@ -55,22 +55,18 @@ def trace_attention(
     model: nn.Module,
     report: Callable[[TracedAttention], None],
     on_softmax: Callable[[TracedSoftmax], Any] = id,
+    evaluation: bool = False,
 ) -> Iterator["Tracer"]:
     """Call `report` after each attention that this thread runs. What `report` itself runs is not watched.
 
+    The model is left as it was, as by `inspecting`.
     A later `apply_sink` on a reported result rewrites that report's `route` and `sink`.
     `on_softmax` is given each softmax as it runs. What becomes of its result is filled in later.
     """
-    tracer = Tracer(model, report, on_softmax)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(no_compile())
-        stack.enter_context(held("mode flags", compat.restoring_dispatch_flags))
-        stack.enter_context(events.subscribed(tracer.on_event))
-        stack.callback(tracer.stack.clear)
-        stack.enter_context(torch.inference_mode(False))  # What the model caches must stay trainable.
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(tracer)
-        yield tracer
+    with inspecting(model, evaluation=evaluation):
+        tracer = Tracer(model, report, on_softmax)
+        with events.subscribed(tracer.on_event), contextlib.closing(tracer.stack), tracer:
+            yield tracer
     if tracer.graph_name is not None:
         raise TypeError(
             f"model must run its attention in Python, got an exported or TorchScript graph at "

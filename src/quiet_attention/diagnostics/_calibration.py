@@ -9,25 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._trace.model_state import Batch
+from .._trace.batches import Batch, each_batch
 from .._trace.stack import running_module
 from .._trace.tracer import TracedAttention
-from ._heads import MapReader
+from ._heads import MapReader, Observer
 from ._products import Weight, at_products
-from ._run import run_batches
 from ._sites import Site, at_inputs, projections
 from ._structure import ancestors, block_of, main_output
-from ._tokens import TokenTracker
 
 Range = tuple[float, float]  # The least and the greatest value. It always includes zero.
 
 
-class Calibration:
-    """After `run`, it holds each site's range and the names of the blocks."""
+class Calibration(Observer):
+    """After `calibrate`, it holds each site's range and the names of the blocks."""
 
     def __init__(self, model: nn.Module, matrices: Container[str]) -> None:
         """`matrices` names the parameters that are projections' weights."""
-        self.model, self.matrices, self.tracker = model, matrices, TokenTracker(model)
+        super().__init__(model)
+        self.matrices = matrices
         self.projections: dict[nn.Module | None, str] = {x: name for name, x, _ in projections(model)}
         self.ranges: dict[Site, Range] = {}  # They are in running order.
         self.blocks: set[str] = set()
@@ -42,15 +41,16 @@ class Calibration:
         self.extremes: list[tuple[Site, Tensor, Tensor]] = []  # (B, L, 2), and the real tokens (B, L).
         self.visible: dict[torch.Size, Tensor] = {}  # By shape (B, L), the tokens that any attention may see.
 
-    def run(self, batches: Iterable[Batch]) -> None:
+    def calibrate(self, batches: Iterable[Batch]) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.tracker.tracking(self._on_output))
             stack.enter_context(at_inputs(self.model, self._on_activation))
             stack.enter_context(at_products(self.model, self._on_product, self.matrices))
             for name, module in self.model.named_modules():
                 if hasattr(module, "experts"):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._fill_padding, name)))
-            run_batches(self.model, batches, self._on_attention, self._finish_batch)
+            for args, kwargs in each_batch(batches):
+                self.run(args, kwargs)
+                self._finish_batch()
         if not self.ranges:
             raise ValueError("batches must bring some real tokens to a projection, got none")
 
@@ -77,7 +77,7 @@ class Calibration:
             self._keep_extremes((weight.parameter, "input"), activation.reshape(1, 1, -1), real)
         return weight.values, activation
 
-    def _on_output(self, name: str, output: Any) -> None:
+    def on_output(self, name: str, args: Any, output: Any) -> None:
         if name in self.blocks and (tensor := main_output(output)) is not None:
             self._on_activation((name, "output"), tensor)
 
@@ -85,6 +85,7 @@ class Calibration:
         if block := block_of(self.model, attention.name):  # The model's own output is not rounded.
             self.blocks.add(block)
         if attention.call is not None or attention.weights is not None:
+            # The padding is needed at once, by the projection that follows.
             for maps in MapReader(attention, self.tracker, None).read():
                 keys = maps.visible_keys.cpu()
                 self.visible[keys.shape] = keys | self.visible.get(keys.shape, False)
@@ -107,7 +108,7 @@ class Calibration:
         if values.numel():
             self.extremes.append((site, torch.stack([values.amin(2), values.amax(2)], 2), real))
 
-    def _finish_batch(self, /, *args: Any, **kwargs: Any) -> None:
+    def _finish_batch(self) -> None:
         for site, extremes, real in self.extremes:
             if (kept := extremes.cpu()[real.cpu() & self.visible.get(real.shape, True)]).numel():
                 (low, high), before = range_of(site, kept), self.ranges.get(site, (0.0, 0.0))

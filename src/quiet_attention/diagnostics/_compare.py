@@ -60,7 +60,10 @@ class Comparison:
         rates = ", ".join(f"{label} {report.sink_rate:.1%}" for label, report in self.reports.items())
         notes = [f"sink rate on the first token: {rates}"]
         for label, report in self.reports.items():
-            notes += [f"{label}, {kind}: {describe_sinks(sinks)}" for kind, sinks in report.sinks.items()]
+            notes += [
+                f"{label}, {kind}: {describe_sinks(sinks, report.token_texts)}"
+                for kind, sinks in report.sinks.items()
+            ]
         notes += [MARGINS, _SEEDS] if errors[1:] else []
         return "\n\n".join([*(table(rows) for rows in (layers, heads, errors) if rows[1:]), "\n".join(notes)])
 

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._trace.model_state import evaluating, no_compile, no_fast_path
-from ._run import check_model
-from ._structure import main_output
+from .._trace.model_state import SIMULATIONS, inspecting, no_fast_path
+from ._structure import check_model, main_output
 from ._tokens import Sequences
 
 
@@ -30,7 +29,8 @@ class QuantizationErrors:
         self.quantized, self.modules = quantized, dict(quantized.named_modules())
         self.expected: dict[str, list[Sequences]] = defaultdict(list)  # It has an entry for each call.
         self.has_logits = False
-        self.batches: dict[tuple[str, str], list[float]] = defaultdict(list)  # By module and "error" or "kl".
+        self.batches: dict[tuple[str, str], list[float]] = defaultdict(list)  # By module and kind of figure.
+        self.simulation = SIMULATIONS.get(quantized)
 
     def expect(self, name: str, sequences: Sequences, are_logits: bool) -> None:
         if name not in self.modules:
@@ -38,29 +38,30 @@ class QuantizationErrors:
         self.expected[name].append(sequences._replace(values=sequences.values.clone()))
         self.has_logits |= are_logits
 
-    def add_batch(self, /, *args: Any, **kwargs: Any) -> None:
+    def add_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.simulation and self.simulation.weight_bits and self.simulation.activation_bits:
+            for side in ("weights", "activations"):
+                with self.simulation.alone(side):
+                    self._run(args, kwargs, {"": list(self.expected[""])}, f"{side}_alone")
+        self._run(args, kwargs, self.expected, "error")
+
+    def _run(self, args: Any, kwargs: Any, expected: dict[str, list[Sequences]], kind: str) -> None:
         by_token: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        with contextlib.ExitStack() as stack:
-            for setting in (evaluating(self.quantized), no_fast_path(), no_compile(), torch.no_grad()):
-                stack.enter_context(setting)
-            for name in self.expected:
-                hook = partial(self._compare, name, by_token)
+        with no_fast_path(), inspecting(self.quantized), contextlib.ExitStack() as stack:
+            for name in filter(expected.get, expected):
+                hook = partial(self._compare, name, kind, expected[name], by_token)
                 stack.enter_context(self.modules[name].register_forward_hook(hook))
             self.quantized(*args, **kwargs)
-        for name, unmatched in self.expected.items():
-            if unmatched:
-                raise _mismatch(name)
+        for name in filter(expected.get, expected):
+            raise _mismatch(name)
         for key, parts in by_token.items():
             if (figures := torch.cat(parts)).numel():
                 self.batches[key].append(figures.mean().item())
 
-    def _compare(
-        self, name: str, by_token: dict[Any, list[Tensor]], module: Any, args: Any, output: Any
-    ) -> None:
-        tensor = main_output(output)
-        if tensor is None or not self.expected[name]:
+    def _compare(self, name: str, kind: str, calls: list[Sequences], by_token: Any, *hooked: Any) -> None:
+        if (tensor := main_output(hooked[-1])) is None or not calls:
             raise _mismatch(name)
-        expected = self.expected[name].pop(0)
+        expected = calls.pop(0)
         actual = expected.arrange(tensor)
         if actual.shape != expected.values.shape:
             raise _mismatch(name)
@@ -69,14 +70,15 @@ class QuantizationErrors:
             dtype = torch.float32 if reference.is_mps else torch.float64
             reference, found = reference[real].to(dtype), found.to(reference.device)[real].to(dtype)
             gap = (found - reference).norm(dim=-1)
-            by_token[name, "error"].append(torch.where(gap == 0, 0, gap / reference.norm(dim=-1)))
-            if self.has_logits and not name:
+            by_token[name, kind].append(torch.where(gap == 0, 0, gap / reference.norm(dim=-1)))
+            if self.has_logits and not name and kind == "error":
                 reference, found = reference.log_softmax(-1), found.log_softmax(-1)
                 terms = torch.where(reference == -math.inf, 0, reference.exp() * (reference - found))
                 by_token[name, "kl"].append(terms.sum(-1))
 
-    def summary(self, layers: Iterable[str]) -> dict[str, dict[str, dict[str, Any]]]:
+    def summary(self, layers: Iterable[str]) -> dict[str, Any]:
         return {
+            "quantizer": self.simulation and str(self.simulation),
             "layers": {name: interval(self.batches[name, "error"]) for name in layers},
             "output": {kind: interval(values) for (name, kind), values in self.batches.items() if not name},
         }

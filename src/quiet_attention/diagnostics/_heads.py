@@ -1,5 +1,6 @@
 """Reads the weights of an attention that has run, head by head, and which of its tokens are real."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 
 from .._convert.heads import stated_heads
 from .._convert.softmax_layout import head_index
-from .._core import compat
+from .._core import compat, events
 from .._core.call import Call
 from .._core.position_bias import HIDDEN
 from .._modules import QuietAttention
 from .._softmax import normalise
+from .._trace.model_state import no_fast_path
 from .._trace.stack import running_calls
-from .._trace.tracer import TracedAttention
+from .._trace.tracer import TracedAttention, trace_attention
 from .._trace.weights import all_logits, documents, query_blocks
 from ._structure import cross_attention_source, named_arguments
 from ._tokens import TokenTracker
@@ -23,7 +25,7 @@ from ._tokens import TokenTracker
 Blocks = Iterable[tuple[slice, Tensor]]  # A map over queries and keys, a range of its rows at a time.
 
 
-class AttentionMaps(NamedTuple):
+class Maps(NamedTuple):
     """One batch of one module's attention."""
 
     weights: Blocks  # (B, H, rows, S)
@@ -56,6 +58,39 @@ def stock_sinks(module: nn.Module) -> Tensor | None:
     return sinks if isinstance(sinks, Tensor) else None
 
 
+class Observer:
+    """Runs a model, and hands its attention's weights and its modules' outputs to a subclass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.tracker = model, TokenTracker(model)
+        self._pending: list[MapReader] = []
+        self._lse = LogSumExpRecorder()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        has_sinks = any(stock_sinks(module) is not None for module in self.model.modules())
+        tracing = trace_attention(self.model, self._on_attention, evaluation=True)
+        with no_fast_path(), self.tracker.tracking(self._on_output), tracing:  # noqa: SIM117
+            with self._lse if has_sinks else contextlib.nullcontext():
+                self.model(*args, **kwargs)
+
+    def on_weights(self, reader: "MapReader") -> None:
+        """An attention has run, and the module around it has returned."""
+
+    def on_output(self, name: str, args: Any, output: Any) -> None:
+        """The module of this name has returned."""
+
+    def _on_attention(self, attention: TracedAttention) -> None:
+        # Its weights are read when a module returns, since `apply_sink` may yet give it another sink.
+        self._pending.append(MapReader(attention, self.tracker, self._lse.latest))
+        self._lse.latest = None
+
+    def _on_output(self, name: str, args: Any, output: Any) -> None:
+        with events.muted():
+            while self._pending:
+                self.on_weights(self._pending.pop(0))
+            self.on_output(name, args, output)
+
+
 class MapReader:
     """Made while an attention's module is running, since it needs the arguments of the running modules."""
 
@@ -70,7 +105,13 @@ class MapReader:
         self.is_cross_attention = source is not None
         self.key_context = self.context if source is None else tracker.context_of.get(source, tracker.outside)
 
-    def read(self) -> Iterator[AttentionMaps]:
+    def size(self) -> int:
+        """The number of weights."""
+        if self.call is None:
+            return 0 if self.weights is None else self.weights.numel()
+        return self.call.query.shape[:3].numel() * self.call.key.shape[2]
+
+    def read(self) -> Iterator[Maps]:
         """The maps of the batch, or of each document if it is packed."""
         keys = sequence_keys(self.attention.module)
         if self.weights is not None:
@@ -101,9 +142,7 @@ class MapReader:
                 f"{self.attention.name!r}: switch it to SDPA or eager attention for the measurement"
             )
 
-    def _maps(
-        self, weights: Blocks, visible: Blocks, shape: torch.Size, device: torch.device
-    ) -> AttentionMaps:
+    def _maps(self, weights: Blocks, visible: Blocks, shape: torch.Size, device: torch.device) -> Maps:
         batch, queries, keys = shape
         declared, previous = self.context.real_tokens(batch, queries), self.tracker.real_queries
         if (
@@ -126,7 +165,7 @@ class MapReader:
         real_keys = self.key_context.real_tokens(batch, keys)
         real_keys = visible_keys if real_keys is None else visible_keys & real_keys.to(device)
         ids = self.tracker.ids(self.attention.name, self.key_context, (batch, keys))
-        return AttentionMaps(weights, real, visible_keys, real_keys, ids)
+        return Maps(weights, real, visible_keys, real_keys, ids)
 
     def _with_stock_sinks(self, weights: Tensor) -> Tensor:
         """The weights, scaled as the output will be if the module has yet to apply its sinks."""

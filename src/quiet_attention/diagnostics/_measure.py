@@ -1,23 +1,22 @@
 """`measure`: one pass over the batches that gathers every statistic."""
 
-import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._core import compat
-from .._trace.model_state import Batch, held
+from .._trace.batches import Batch, each_batch
 from .._trace.tracer import TracedAttention
 from ._errors import QuantizationErrors
-from ._heads import LogSumExpRecorder, MapReader, stock_sinks
+from ._heads import MapReader, Observer
 from ._outliers import LayerStatistics
 from ._report import Report
-from ._run import check_inputs, run_batches
 from ._sinks import HeadStatistics, sink_summary
-from ._structure import block_of, is_logits, main_output
-from ._tokens import TokenTracker
+from ._structure import block_of, check_layers, check_model, is_logits, main_output
+
+_NORM = re.compile("(Layer|RMS)Norm")
 
 
 def measure(
@@ -26,6 +25,7 @@ def measure(
     *,
     layers: Iterable[str] | None = None,
     quantized: nn.Module | None = None,
+    tokenizer: Any = None,
 ) -> Report:
     """Find a model's attention sinks, on whichever tokens they are, and its activation outliers.
 
@@ -36,9 +36,10 @@ def measure(
         model: Stock, converted or absorbed; torch.nn, Hugging Face or your own.
         batches: Each is a tensor, a tuple of arguments or a dict of keywords, on the model's device.
         layers: Names, as in `named_modules`, of the modules whose outputs to measure. By default, the
-            transformer blocks.
+            transformer blocks. One that ends in a norm is measured in front of it.
         quantized: A quantized copy of the model, by any quantizer that keeps the modules' names. It runs
             on the same batches, and the report says how far its layers and its output are from the model's.
+        tokenizer: With this, the report shows tokens as text.
 
     Example:
         >>> import torch
@@ -49,72 +50,63 @@ def measure(
         >>> report.heads[""]["abstention"]
         [0.25, 0.25]
     """
-    check_inputs(model, batches)
+    check_model("model", model)
+    if tokenizer is not None and not hasattr(tokenizer, "decode"):
+        raise TypeError(f"tokenizer must have a decode method, got {type(tokenizer).__name__}")
     errors = None if quantized is None else QuantizationErrors(model, quantized)
-    measurement = _Measurement(model, _check_layers(model, layers), errors)
-    with measurement.tracker.tracking(measurement.on_output), contextlib.ExitStack() as stack:
-        if any(stock_sinks(module) is not None for module in model.modules()):
-            stack.enter_context(held("mode flags", compat.restoring_dispatch_flags))
-            stack.enter_context(measurement.lse)
-        run_batches(model, batches, measurement.on_attention, None if errors is None else errors.add_batch)
-    return measurement.report()
+    measurement = _Measurement(model, check_layers(model, layers), errors)
+    for args, kwargs in each_batch(batches):
+        measurement.run(args, kwargs)
+        if errors is not None:
+            errors.add_batch(args, kwargs)
+    return measurement.report(tokenizer)
 
 
-def _check_layers(model: nn.Module, layers: Any) -> list[str] | None:
-    if layers is None:
-        return None
-    if isinstance(layers, str) or not isinstance(layers, Iterable):
-        raise TypeError(f"layers must be a list of module names, got {layers!r}")
-    layers, known = list(layers), dict(model.named_modules())
-    for name in layers:
-        if not isinstance(name, str):
-            raise TypeError(f"layers must hold module names, got {type(name).__name__}")
-        if name not in known:
-            raise ValueError(f"layers must hold names from model.named_modules(), got {name!r}")
-    return layers
-
-
-class _Measurement:
-    """The running statistics of every module, and the callbacks that feed them."""
+class _Measurement(Observer):
+    """The running statistics of every module."""
 
     def __init__(self, model: nn.Module, chosen: list[str] | None, errors: QuantizationErrors | None) -> None:
-        self.model, self.chosen, self.errors, self.tracker = model, chosen, errors, TokenTracker(model)
-        self.layer_names = set(chosen or ())
+        super().__init__(model)
+        self.chosen, self.errors, self.layer_names = chosen, errors, set(chosen or ())
         self.layers: dict[str, LayerStatistics] = defaultdict(LayerStatistics)
         self.heads: dict[str, HeadStatistics] = {}
-        self.pending: list[MapReader] = []
-        self.lse = LogSumExpRecorder()
+        self.norms = {name for name, x in model.named_modules() if _NORM.search(type(x).__name__)}
+        self.last_norm: tuple[str, Any, Any] = "", None, None  # Its name, its input and its output.
         # The tracer reports Soft MoE and linear attention too, and withdraws them later in the same pass.
         self.unconfirmed: list[TracedAttention] = []
         self.confirmed: set[str] = set()
 
-    def on_attention(self, attention: TracedAttention) -> None:
-        # Its weights are read when a module returns, since `apply_sink` may yet give it another sink.
-        self.pending.append(MapReader(attention, self.tracker, self.lse.latest))
-        self.lse.latest = None
-        self.unconfirmed.append(attention)
+    def on_weights(self, reader: MapReader) -> None:
+        name = reader.attention.name
+        self.unconfirmed.append(reader.attention)
         if self.chosen is None:
-            self.layer_names.add(block_of(self.model, attention.name))
+            self.layer_names.add(block_of(self.model, name))
+        heads = self.heads.setdefault(name, HeadStatistics(name))
+        heads.is_cross_attention |= reader.is_cross_attention
+        for maps in reader.read():
+            heads.add(maps)
 
-    def on_output(self, name: str, output: Any) -> None:
-        while self.pending:
-            reader = self.pending.pop(0)
-            heads = self.heads.setdefault(reader.attention.name, HeadStatistics(reader.attention.name))
-            heads.is_cross_attention |= reader.is_cross_attention
-            for maps in reader.read():
-                heads.add(maps)
+    def on_output(self, name: str, args: Any, output: Any) -> None:
         if name == "":
             self.confirmed.update(x.name for x in self.unconfirmed if not x.is_withdrawn)
             self.unconfirmed.clear()
-        is_compared_output = self.errors is not None and name == ""
-        if (name in self.layer_names or is_compared_output) and (tensor := main_output(output)) is not None:
-            sequences = self.tracker.sequences(name, tensor)
-            if name in self.layer_names:
-                self.layers[name].add(sequences)
-            if self.errors is not None:
-                self.errors.expect(name, sequences, name == "" and is_logits(self.model, output, tensor))
+        if (tensor := main_output(output)) is None:
+            return
+        if name in self.norms and self.chosen is None:
+            self.last_norm = name, main_output(args), tensor
+        if name in self.layer_names:
+            self.add_layer(name, tensor)
+        if self.errors is not None and (name in self.layer_names or name == ""):
+            are_logits = name == "" and is_logits(self.model, output, tensor)
+            self.errors.expect(name, self.tracker.sequences(name, tensor), are_logits)
 
-    def report(self) -> Report:
+    def add_layer(self, name: str, output: Tensor) -> None:
+        """A norm hides the outliers that it is given, so a block that ends in one is measured before it."""
+        (norm, before, after), layer = self.last_norm, self.layers[name]
+        layer.norm = norm if after is output and before is not None else None
+        layer.add(self.tracker.sequences(name, before if layer.norm else output))
+
+    def report(self, tokenizer: Any) -> Report:
         if not self.confirmed:
             raise ValueError(
                 f"model must run some attention, got a {type(self.model).__name__} that ran none"
@@ -128,12 +120,17 @@ class _Measurement:
             if name not in layers:
                 raise ValueError(f"layers must name modules that run and return floats, got {name!r}")
         counts = [head.counts for head in heads.values()]
+        sinks = {kind: sink_summary(modules) for kind, modules in self._by_kind(list(heads.values())).items()}
+        ids = {id for x in sinks.values() for id, _ in x["tokens"]} | {
+            x["peak"]["token"] for x in layers.values()
+        }
         return Report(
             layers,
             {name: head.summary() for name, head in heads.items()},
             sum(x["first_token"] for x in counts) / sum(x["all"] for x in counts),
-            {kind: sink_summary(modules) for kind, modules in self._by_kind(list(heads.values())).items()},
+            sinks,
             None if self.errors is None else self.errors.summary(layers),
+            None if tokenizer is None else {id: tokenizer.decode([id]) for id in ids - {None}},
         )
 
     def _by_kind(self, modules: list[HeadStatistics]) -> dict[str, list[HeadStatistics]]:

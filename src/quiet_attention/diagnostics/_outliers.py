@@ -14,6 +14,8 @@ OUTLIER_DEVIATIONS = 6.0  # This is from Bondarenko et al., arXiv 2306.12929.
 class LayerStatistics:
     def __init__(self) -> None:
         self.sequences = 0
+        self.norm: str | None = None  # The layer ends in this norm, whose input is what is measured.
+        self.peak: dict[str, Any] = {"value": -1.0}
         self.max_norm = self.kurtosis = 0.0
         self.positions: Counter[int] = Counter()
         self.channels: Counter[int] = Counter()
@@ -30,7 +32,14 @@ class LayerStatistics:
         squares = (values - values.mean()).square()
         squares = squares / squares.mean()
         self.sequences += 1
-        self.max_norm += values.abs().max().item()
+        largest, (position, channel) = (
+            values.abs().max().item(),
+            divmod(int(values.abs().argmax()), values.shape[1]),
+        )
+        self.max_norm += largest
+        if not largest <= self.peak["value"]:
+            token = None if ids is None else int(ids[position])
+            self.peak = {"value": largest, "position": position, "channel": channel, "token": token}
         self.kurtosis += squares.square().mean().item()
         positions, channels = torch.nonzero(squares > OUTLIER_DEVIATIONS**2, as_tuple=True)
         self.positions.update(positions.tolist())
@@ -40,8 +49,10 @@ class LayerStatistics:
 
     def summary(self) -> dict[str, Any]:
         return {
+            "input_of": self.norm,
             "max_norm": self.max_norm / self.sequences,
             "kurtosis": self.kurtosis / self.sequences,
+            "peak": self.peak,
             "outliers": self.positions.total(),
             "outlier_positions": _ranked(self.positions),
             "outlier_channels": _ranked(self.channels),

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core import compat, events
-from .._trace.model_state import held
+from .._trace.model_state import held, held_attribute
 
 # Each product, with the index of the first of its two factors among its arguments.
 _PRODUCTS = dict.fromkeys(("mm", "mv", "bmm", "_grouped_mm", "grouped_mm_fallback", "convolution"), 0)
@@ -56,24 +56,13 @@ def at_products(model: nn.Module, visit: VisitProduct, projections: Container[st
 
     with contextlib.ExitStack() as stack:
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            stack.enter_context(held("recurrent kernels", _no_recurrent_kernels))
+            for library in (torch.backends.mkldnn, torch.backends.cudnn):  # An LSTM then runs as products.
+                stack.enter_context(held_attribute(library, "enabled", False))
         for module in model.modules():  # The user may call any part, as `generate` calls an encoder.
             # The wrapper keeps the signature, which `generate` reads.
             forward = update_wrapper(partial(watched, module.forward), module.forward)
             stack.enter_context(mock.patch.object(module, "forward", forward))
         yield
-
-
-@contextlib.contextmanager
-def _no_recurrent_kernels() -> Iterator[None]:
-    """Without oneDNN and cuDNN, an LSTM runs as matrix products."""
-    mkldnn: Any = torch.backends.mkldnn
-    before = mkldnn.enabled, torch.backends.cudnn.enabled
-    mkldnn.enabled = torch.backends.cudnn.enabled = False
-    try:
-        yield
-    finally:
-        mkldnn.enabled, torch.backends.cudnn.enabled = before
 
 
 @dataclass

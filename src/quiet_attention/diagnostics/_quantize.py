@@ -3,18 +3,19 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .._core.checks import accumulation_dtype, check_integer
-from .._trace.model_state import Batch, adding_hooks, no_compile, no_fast_path
+from .._trace.batches import Batch
+from .._trace.model_state import SIMULATIONS, adding_hooks, held_attribute, no_compile, no_fast_path
 from ._calibration import Calibration, Range, range_of
 from ._products import Weight, at_products
-from ._run import check_inputs
 from ._sites import Site, at_inputs, at_outputs, projections
-from ._structure import ancestors
+from ._structure import ancestors, check_model
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # PyTorch's operators invert the scale in float32.
 
@@ -53,49 +54,88 @@ def fake_quantize(
         ...     model(x).tolist()
         [[0.0, 0.0, 2040.0]]
     """
-    check_inputs(model, batches)
-    weight_bits = _check_bits("weight_bits", weight_bits)
-    activation_bits = _check_bits("activation_bits", activation_bits)
+    check_model("model", model)
+    bits = _check_bits("weight_bits", weight_bits), _check_bits("activation_bits", activation_bits)
     if scheme not in ("plain", "production"):
         raise ValueError(f"scheme must be 'plain' or 'production', got {scheme!r}")
-    production = scheme == "production"
     matrices = _projection_matrices(model)
     calibration = Calibration(model, matrices)
-    calibration.run(batches)
-    ranges, heads = calibration.ranges, calibration.output_heads() if production else set()
-
-    def is_head(name: str) -> bool:
-        return not heads.isdisjoint(ancestors(name))
-
-    def round_activation(site: Site, tensor: Tensor) -> Tensor:
-        if activation_bits is None or is_head(site[0]) or tensor.numel() == 0:
-            return tensor
-        # A site that calibration never reached, such as a rare expert's, takes the range of this input.
-        return _rounded_activation(tensor, ranges.get(site) or range_of(site, tensor), activation_bits)
-
-    def round_factors(weight: Weight, activation: Tensor) -> tuple[Tensor, Tensor]:
-        name, values = calibration.running_projection(), weight.values
-        if name is None:  # Otherwise the projection's hook has rounded its input already.
-            name = weight.parameter
-            activation = round_activation((name, "input"), activation)
-        if weight_bits is not None and weight.parameter not in matrices and not is_head(name):
-            values = _rounded_weight(weight, weight_bits, production)
-        return values, activation
-
-    if all(is_head(name) for name, _ in ranges):
-        raise ValueError("model must hold more than its output head, which scheme='production' leaves alone")
+    calibration.calibrate(batches)
+    simulation = Simulation(calibration, matrices, *bits, scheme)
     with contextlib.ExitStack() as stack:
         stack.enter_context(adding_hooks())
         stack.enter_context(no_fast_path())
         stack.enter_context(no_compile())  # Compiled code ignores new hooks.
+        SIMULATIONS[model] = simulation
+        stack.callback(SIMULATIONS.pop, model, None)
         for name, weight in matrices.items():
-            if weight_bits is not None and not is_head(name):
-                stack.enter_context(_swapped(model, name, _rounded_weight(weight, weight_bits, production)))
+            stack.enter_context(_swapped(model, name, simulation.round_weight(weight, name)))
         if calibration.other_weights:  # Watching every operator takes time, so do it only where needed.
-            stack.enter_context(at_products(model, round_factors, matrices))
-        stack.enter_context(at_inputs(model, round_activation))
-        stack.enter_context(at_outputs(model, () if production else calibration.blocks, round_activation))
+            stack.enter_context(at_products(model, simulation.round_factors, matrices))
+        stack.enter_context(at_inputs(model, simulation.round_activation))
+        blocks = calibration.blocks if scheme == "plain" else ()
+        stack.enter_context(at_outputs(model, blocks, simulation.round_activation))
         yield model
+
+
+@dataclass
+class Simulation:
+    """How a model is being rounded."""
+
+    calibration: Calibration
+    matrices: dict[str, Weight]
+    weight_bits: int | None
+    activation_bits: int | None
+    scheme: str
+
+    def __post_init__(self) -> None:
+        self.heads = self.calibration.output_heads() if self.scheme == "production" else set()
+        if all(self.is_head(name) for name, _ in self.calibration.ranges):
+            raise ValueError(
+                "model must hold more than its output head, which scheme='production' leaves alone"
+            )
+
+    def __str__(self) -> str:
+        sides = {"weights": self.weight_bits, "activations": self.activation_bits}
+        return f"the {self.scheme} scheme with " + " and ".join(
+            f"{f'{x}-bit' if x else 'float'} {name}" for name, x in sides.items()
+        )
+
+    def is_head(self, name: str) -> bool:
+        return not self.heads.isdisjoint(ancestors(name))
+
+    def round_activation(self, site: Site, tensor: Tensor) -> Tensor:
+        if self.activation_bits is None or self.is_head(site[0]) or tensor.numel() == 0:
+            return tensor
+        # A site that calibration never reached, such as a rare expert's, takes the range of this input.
+        limits = self.calibration.ranges.get(site) or range_of(site, tensor)
+        return _rounded_activation(tensor, limits, self.activation_bits)
+
+    def round_weight(self, weight: Weight, name: str) -> Tensor:
+        if self.weight_bits is None or self.is_head(name):
+            return weight.values
+        return _rounded_weight(weight, self.weight_bits, self.scheme == "production")
+
+    def round_factors(self, weight: Weight, activation: Tensor) -> tuple[Tensor, Tensor]:
+        if (
+            name := self.calibration.running_projection()
+        ) is None:  # Otherwise its hook has rounded the input.
+            name = weight.parameter
+            activation = self.round_activation((name, "input"), activation)
+        return weight.values if weight.parameter in self.matrices else self.round_weight(
+            weight, name
+        ), activation
+
+    @contextlib.contextmanager
+    def alone(self, side: str) -> Iterator[None]:
+        """Round only the "weights", or only the "activations"."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                held_attribute(self, "activation_bits" if side == "weights" else "weight_bits", None)
+            )
+            for name, weight in self.matrices.items() if side == "activations" else ():
+                stack.enter_context(_swapped(self.calibration.model, name, weight.values))
+            yield
 
 
 def _check_bits(name: str, bits: Any) -> int | None:
@@ -157,7 +197,8 @@ def _swapped(model: nn.Module, name: str, values: Tensor) -> Iterator[None]:
     """Sets the parameter aside and never writes to it, so an embedding tied to it keeps its values."""
     owner, _, attribute = name.rpartition(".")
     parameters = model.get_submodule(owner)._parameters
-    original, parameters[attribute] = parameters[attribute], nn.Parameter(values, requires_grad=False)
+    stand_in = values if isinstance(values, nn.Parameter) else nn.Parameter(values, requires_grad=False)
+    original, parameters[attribute] = parameters[attribute], stand_in
     try:
         yield
     finally:

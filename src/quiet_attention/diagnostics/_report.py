@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from ._advice import advice
 from ._plot import plot
 
 OUTPUT_LABELS = {"error": "output error", "kl": "output KL divergence"}
+OUTPUT_LABELS |= {f"{side}_alone": f"output error, {side} alone" for side in ("weights", "activations")}
 MARGINS = "+/- is a 95% interval over batches, and needs two or more of them"
 HEAD_LABELS = {"first_token": "first token", "abstention": "abstention", "sink_weight": "sink tokens"}
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A model's sinks and outliers. It prints as a table.
+    """A model's sinks and outliers. It prints as a table, and ends in what the figures mean.
 
     Attributes:
         layers: By module name: `max_norm`, `kurtosis`, the count of `outliers`, and `[index, count]` pairs,
-            commonest first, as `outlier_positions`, `outlier_channels` and `outlier_tokens`.
+            commonest first, as `outlier_positions`, `outlier_channels` and `outlier_tokens`. `peak` says
+            where the largest value is, and `input_of` names the norm if the figures are of its input.
         heads: By module name: `first_token`, `abstention` and `sink_weight`, each with one value a head.
         sink_rate: The share of (sequence, module, head) whose mean attention to the first token exceeds 0.3.
         sinks: By kind of attention ("encoder", "decoder", "cross-attention"): its `modules`, the `rate` of
@@ -27,6 +30,7 @@ class Report:
         quantization: None unless `measure` was given `quantized`. Under "layers", each layer's relative
             error. Under "output", the model's own as "error" and, for logits, the divergence "kl". Each
             holds its `mean`, the `margin` of its 95% interval, and the figure of each of the `batches`.
+        token_texts: None unless `measure` was given `tokenizer`. The text of the sinks' and peaks' tokens.
 
     Example:
         >>> import torch
@@ -40,7 +44,8 @@ class Report:
     heads: dict[str, dict[str, list[float]]]
     sink_rate: float
     sinks: dict[str, dict[str, Any]]
-    quantization: dict[str, dict[str, dict[str, Any]]] | None = None
+    quantization: dict[str, Any] | None = None
+    token_texts: dict[int, str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A copy that is valid JSON: NaN and infinity become None."""
@@ -74,21 +79,28 @@ class Report:
                 rows.append([name or "(model)", str(len(head["first_token"])), *figures])
             tables.append(rows)
         lines = [f"sink rate on the first token: {self.sink_rate:.1%}"]
-        lines += [f"{kind}: {describe_sinks(sinks)}" for kind, sinks in self.sinks.items()]
+        lines += [f"{kind}: {describe_sinks(sinks, self.token_texts)}" for kind, sinks in self.sinks.items()]
         if self.quantization is not None:
             output = self.quantization["output"]
             lines += [f"{OUTPUT_LABELS[key]}: {with_margin(output[key], key)}" for key in output] + [MARGINS]
-        return "\n\n".join([*(table(rows) for rows in tables if len(rows) > 1), "\n".join(lines)])
+        return "\n\n".join(
+            [*(table(rows) for rows in tables if len(rows) > 1), "\n".join(lines), advice(self)]
+        )
 
 
-def describe_sinks(sinks: dict[str, Any]) -> str:
+def describe_sinks(sinks: dict[str, Any], texts: dict[int, str] | None) -> str:
     """One entry of `Report.sinks` in words."""
     lines = [f"{sinks['rate']:.1%} of heads have a sink, {sinks['first_token_rate']:.1%} on the first token"]
     if sinks["rate"]:
         lines[0] += f"; such a head has {sinks['tokens_per_head']:.1f} sink tokens"
-    for key, label in (("places", "held by"), ("positions", "positions"), ("tokens", "token ids")):
-        if sinks[key]:
-            lines.append(f"  {label}: " + ", ".join(f"{x} ({part:.0%})" for x, part in sinks[key][:4]))
+    tokens = [(repr(texts[id]), part) for id, part in sinks["tokens"]] if texts else sinks["tokens"]
+    holders = {
+        "held by": sinks["places"],
+        "positions": sinks["positions"],
+        "tokens" if texts else "token ids": tokens,
+    }
+    for label in filter(holders.get, holders):
+        lines.append(f"  {label}: " + ", ".join(f"{x} ({part:.0%})" for x, part in holders[label][:4]))
     return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import accumulation_dtype
-from ._heads import AttentionMaps
+from ._heads import Maps
 
 SINK_THRESHOLD = 0.3  # This is from Gu et al., arXiv 2410.10781.
 TIMES_EVEN_SHARE = 5  # Most queries give a sink token over this many times the weight 1 / keys.
@@ -24,7 +24,7 @@ class HeadStatistics:
         # The weight on the sink tokens of the heads that have a sink, by place, by position and by token id.
         self.holders: dict[str, Any] = {key: Counter() for key in ("places", "positions", "tokens")}
 
-    def add(self, maps: AttentionMaps) -> None:
+    def add(self, maps: Maps) -> None:
         queries = maps.real_queries.sum(1).cpu()
         received, votes = self._sum_over_queries(maps)
         if self.sums is not None and self.sums.shape[1] != received.shape[1]:
@@ -40,7 +40,7 @@ class HeadStatistics:
                 most_agree = votes[row][:, keys] > count / 2
                 self._add_sequence(received[row][:, keys] / count, most_agree, count, real[row, keys], ids)
 
-    def _sum_over_queries(self, maps: AttentionMaps) -> tuple[Tensor, Tensor]:
+    def _sum_over_queries(self, maps: Maps) -> tuple[Tensor, Tensor]:
         """Two tensors (B, H, S): the weight on each key, and how many queries gave it a sink's share."""
         received = votes = torch.zeros((), dtype=torch.float64)
         # A real key's even share is among the real keys alone. Otherwise, in a model that can see its

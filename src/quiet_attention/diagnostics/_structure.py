@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,28 @@ from .._core import compat
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 # The names under which an attention module takes another sequence to make its keys from.
 _SOURCE_ARGUMENTS = ("key_value_states", "encoder_hidden_states", "memory", "context", "xa", "key")
+
+
+def check_model(name: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{name} must be an nn.Module, got {type(model).__name__}")
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(f"{name} must take hooks, got a TorchScript module at {path!r}")
+
+
+def check_layers(model: nn.Module, layers: Any) -> list[str] | None:
+    if layers is None:
+        return None
+    if isinstance(layers, str) or not isinstance(layers, Iterable):
+        raise TypeError(f"layers must be a list of module names, got {layers!r}")
+    layers, known = list(layers), dict(model.named_modules())
+    for name in layers:
+        if not isinstance(name, str):
+            raise TypeError(f"layers must hold module names, got {type(name).__name__}")
+        if name not in known:
+            raise ValueError(f"layers must hold names from model.named_modules(), got {name!r}")
+    return layers
 
 
 def ancestors(name: str) -> list[str]:

@@ -116,21 +116,21 @@ class TokenTracker:
         return context
 
     @contextlib.contextmanager
-    def tracking(self, on_output: Callable[[str, Any], None]) -> Iterator[None]:
-        """Follow this thread's calls of the model, and give `on_output` each module's name and output."""
+    def tracking(self, on_output: Callable[[str, Any, Any], None]) -> Iterator[None]:
+        """Follow this thread's calls, and give `on_output` each module's name, input and output."""
         names, thread = self.stack.names, threading.get_ident()
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             if threading.get_ident() != thread:
                 return
             context, tensor = self.context(), main_output(output)
-            on_output(names[module], output)
+            on_output(names[module], args, output)
             if tensor is not None:
                 self.context_of.setdefault(tensor, context)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(adding_hooks())
-            stack.callback(self.stack.clear)
+            stack.callback(self.stack.close)
             for module in names:
                 stack.enter_context(module.register_forward_hook(leave))
             yield

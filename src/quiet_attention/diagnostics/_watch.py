@@ -20,8 +20,7 @@ from .._sinks import settings_of
 from .._trace.model_state import no_compile
 from .._trace.stack import running_calls
 from ._heads import sequence_keys, sorted_by_head
-from ._run import check_model
-from ._structure import named_arguments
+from ._structure import check_model, named_arguments
 from ._tokens import TokenContext
 
 # Small operators cost several times less in a row than between a model's large ones. So the calls' figures

@@ -26,7 +26,7 @@ from .._core import compat
 from .._core.call import SinkKeys
 from .._sinks import settings_of
 from .._state_dict import update_entry
-from .._trace.model_state import evaluating
+from .._trace.model_state import full_precision, inspecting
 from . import _converted, _rotary
 from ._placement import cache as _cache
 from ._placement.placement import PARTIAL_PREFIX, Placement, place, refuse
@@ -238,10 +238,9 @@ def _stored_states(decoder: Any) -> Tensor:
     keywords = {"use_cache": False, "quiet_placement": _UNABSORBED}
     if compat.tracing():  # A graph cannot leave the result on the model, so it computes it each time.
         return decoder.forward(input_ids=ids, **keywords)[0][0].detach()  # type: ignore[no-any-return]
-    with evaluating(decoder), torch.inference_mode(False), torch.no_grad():
-        with torch.autocast(device.type, enabled=False):
-            states = decoder.forward(input_ids=ids.clone(), **keywords)[0][0]
-        last.register_buffer("states", states.to(last.key.device, copy=True))
+    with inspecting(decoder), full_precision(device):
+        states = decoder.forward(input_ids=ids.clone(), **keywords)[0][0].to(last.key.device, copy=True)
+    last.register_buffer("states", states)
     return states  # type: ignore[no-any-return]
 
 

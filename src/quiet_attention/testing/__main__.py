@@ -44,7 +44,8 @@ def _export(args: argparse.Namespace) -> str:
         supported = [feature for feature in features if feature in FEATURES[name]]
         extras = (args.head_dims, args.value_dims, args.mask_grad, args.shapes) if name == "attention" else ()
         cases += catalogue(Options(name, args.dtypes, supported, not args.no_backward, ["tensor"], *extras))
-    cases = [case for case in cases if case._layout == "contiguous"]  # A file cannot hold strides.
+    # A file holds no strides, and gives all the tensors of a case one dtype.
+    cases = [case for case in cases if case._layout == "contiguous" and case._sink_dtype is None]
     cases, _ = select(cases, features, args.only, args.skip)
     write_cases(args.directory, cases)
     return f"wrote {len(cases)} cases to {args.directory}"

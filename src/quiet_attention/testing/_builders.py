@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ._arguments import Array
-from ._case import Case
+from ._case import STALE, Case
 from ._options import Options
 
 Operands = tuple[Array, Array, Array, Array | None]  # These are query, key, value and grad_output.
@@ -96,7 +96,7 @@ class AttentionBuilder:
             if (mask := keywords.get("attn_mask")) is not None:
                 mask = np.asarray(mask() if callable(mask) else mask)
                 arguments["attn_mask"] = mask if mask.dtype == bool else mask.astype(np.float64)
-            return arguments, grad_output if self.options.backward else None
+            return arguments, grad_output if self.options.backward and layout != STALE else None
 
         id = f"attention-{self.dtype}-{name}"
         return Case(id, "attention", self.dtype, frozenset(keywords), make, layout, mask_grad, tensors)

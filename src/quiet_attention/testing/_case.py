@@ -42,6 +42,7 @@ LAYOUTS = {
     "strided": "the tensors' last stride is 2",
     "expanded": "grad_output has strides of 0",
 }
+STALE = "stale-cache"  # In this layout, which runs only on request, the slots past the last query hold NaN.
 
 ELEMENT_LIMIT = 2**26  # For any one array of a case.
 LOGIT_LIMIT = 2**32  # For batch * heads * queries * keys, which sets the reference's time.
@@ -74,6 +75,7 @@ class Case:
     _layout: str = "contiguous"
     _mask_grad: bool = False
     _tensor_sink: bool = True  # A function that requires `sink` gets the default as a tensor, not as 0.0.
+    _sink_dtype: str | None = None  # It is set if the sink has more precision than the other tensors.
 
     @property
     def arguments(self) -> Mapping[str, Any]:
@@ -94,17 +96,18 @@ class Case:
 def _inputs(case: Case) -> tuple[Mapping[str, Any], Array | None]:
     """Make a case's arrays, rounded to its dtype. Only those of the last case that was used are cached."""
 
-    def frozen(item: Any) -> Any:
+    def frozen(name: str, item: Any) -> Any:
         if isinstance(item, np.ndarray):
-            item = item.copy() if item.dtype == bool else rounded(item, case.dtype)
+            item = item.copy() if item.dtype == bool else rounded(item, dtype_of(case, name))
             item.flags.writeable = False
-        return item
+        return float(rounded(item, dtype_of(case, name))) if name == "sink" and type(item) is float else item
 
     arguments, grad_output = case._make()
-    ready = {name: frozen(item) for name, item in arguments.items()}
-    if isinstance(ready.get("sink"), float):
-        ready["sink"] = float(rounded(ready["sink"], case.dtype))
-    return MappingProxyType(ready), frozen(grad_output)
+    return MappingProxyType({name: frozen(name, x) for name, x in arguments.items()}), frozen("", grad_output)
+
+
+def dtype_of(case: Case, argument: str) -> str:
+    return (case._sink_dtype if argument == "sink" else None) or case.dtype
 
 
 def release_inputs() -> None:

@@ -6,13 +6,14 @@ gives the sink a real share or is built around one hazard.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations, cycle
 from typing import Any
 
 import numpy as np
 
 from ._builders import AttentionBuilder, Operands, SoftmaxBuilder, rng_for
-from ._case import ELEMENT_LIMIT, HALF, LAYOUTS, Case, max_finite
+from ._case import ELEMENT_LIMIT, HALF, LAYOUTS, STALE, Case, max_finite
 from ._options import Options
 from ._tiled_cases import shape_cases, tiled_cases
 
@@ -61,6 +62,8 @@ def _softmax_extremes(build: SoftmaxBuilder) -> Iterator[Case]:
         yield build.from_logits(f"sink-at-{level}", [level] * 2, sink=[level])
         yield build.from_logits(f"sink-at-minus-{level}", [-level] * 2, sink=[-level])
     yield build.from_logits("sink-far-above", [0, 1], sink=[800])
+    if build.dtype in HALF:
+        yield replace(build.from_logits("unrounded-sink", [18], sink=[18.06]), _sink_dtype="float32")
     yield build.from_logits("hidden-logit", [0, -INF])
     yield build.from_logits("hidden-row", [[-INF, -INF], [0, 1]])
     yield build.from_logits("hidden-row-low-sink", [-INF], sink=[-2e4])
@@ -147,6 +150,8 @@ def _extremes(build: AttentionBuilder) -> Iterator[Case]:
         yield build.from_logits(f"sink-at-{level}", [level] * 2, sink=level)
     yield build.from_logits("sink-at-minus-256", [-256] * 2, sink=-256)
     yield build.from_logits("sink-far-above", [0, 1], sink=800)
+    if build.dtype in HALF:
+        yield replace(build.from_logits("unrounded-sink", [18], sink=18.06), _sink_dtype="float32")
 
     # The product q . k overflows float16. The scaled logit does not, unless the width is 1.
     width = build.options.head_dims[-1]
@@ -204,6 +209,8 @@ def _positions(build: AttentionBuilder) -> Iterator[Case]:
     yield from build.random_pair("chunk", 5, 70, is_causal=True, query_offset=65)
     yield from build.random_pair("offset-inside", 3, 9, is_causal=True, query_offset=2)
     yield from build.random_pair("offset-before-keys", 5, 3, is_causal=True, query_offset=-2)
+    for queries in (1, 66):
+        yield build.random(f"{STALE}-{queries}", queries, 200, is_causal=True, query_offset=70, layout=STALE)
     yield build.from_logits("window", [0] * 7, queries=7, window=(2, 0))
     yield from build.random_pair("window-causal", 70, 70, window=(15, 0), is_causal=True)
     yield from build.random_pair("window-both-sides", 9, 9, window=(1, 2))

@@ -7,11 +7,12 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from ._case import DTYPES, Case
+from ._case import DTYPES, STALE, Case
 from ._catalogue import catalogue
 from ._options import DEFAULT_DTYPES, Dtypes, Names, Options, Shapes, Sizes
 from ._report import Report, report_or_raise
@@ -122,7 +123,7 @@ def check_case(fn: Callable[..., Any], case: Case, *, device: torch.device | str
     if missing := sorted(case._features - runner.subject.accepted):
         raise ValueError(f"case {case} needs {', '.join(missing)}, which fn does not take: pass features=")
     rerun = f"check_case(fn, error.failed[0], device={str(runner.device)!r})"
-    return report_or_raise({case: runner.run_case(case)}, {}, [], lambda _: rerun)
+    return report_or_raise({case: runner.run_case(case)}, {}, [], lambda _: rerun, runner.output_of)
 
 
 def _check_catalogue(runner: Runner, options: Options, only: Only, skip: Skip) -> Report:
@@ -130,9 +131,16 @@ def _check_catalogue(runner: Runner, options: Options, only: Only, skip: Skip) -
     if missing := [name for name in options.features if name not in runner.subject.accepted]:
         raise ValueError(f"features names {', '.join(missing)}, which fn does not take as a keyword")
     cases, left_out = select(catalogue(options), options.features, only, skip)
-    verdicts = {case: runner.run_case(case) for case in cases}
-    notes = [*runner.subject.notes, *_not_checked(options)]
-    return report_or_raise(verdicts, left_out, notes, lambda case: _rerun_call(runner, options, case))
+    verdicts = {cases[0]: runner.run_case(cases[0])}
+    if getattr(verdicts[cases[0]], "fault", None) in ("raises", "wrong-type") and runner.switch_to_numpy(
+        cases[0]
+    ):
+        # NumPy has no gradients, and no bfloat16.
+        options.backward, options.dtypes = False, tuple(x for x in options.dtypes if x != "bfloat16")
+        (cases, left_out), verdicts = select(catalogue(options), options.features, only, skip), {}
+    verdicts |= {case: runner.run_case(case) for case in cases[len(verdicts) :]}
+    notes = [*runner.subject.notes, *_not_checked(options, only)]
+    return report_or_raise(verdicts, left_out, notes, partial(_rerun_call, runner, options), runner.output_of)
 
 
 def _rerun_call(runner: Runner, options: Options, case: Case) -> str:
@@ -147,7 +155,7 @@ def _rerun_call(runner: Runner, options: Options, case: Case) -> str:
     return f"check_{options.op}(fn, {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
 
 
-def _not_checked(options: Options) -> list[str]:
+def _not_checked(options: Options, only: Only) -> list[str]:
     gaps = {dtype: dtype not in options.dtypes for dtype in DTYPES}
     gaps["gradients"] = not options.backward
     if options.op == "attention":
@@ -157,5 +165,8 @@ def _not_checked(options: Options) -> list[str]:
         )
         gaps["other value widths"] = not options.value_dims
         gaps["dropout"] = "dropout_p" in options.features
+        gaps[f"NaN in unused slots (only='*-{STALE}-*')"] = (
+            "query_offset" in options.features and STALE not in str(only)
+        )
     names = [name for name, is_gap in gaps.items() if is_gap]
     return [f"not checked: {', '.join(names)}"] if names else []

@@ -1,7 +1,7 @@
 """Finds the fewest known faults that explain a run's failures."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ._case import HALF, Case, arrays_of, differentiated_inputs, oracle_of, outp
 from ._fault_models import MODELLED_FAULTS, ModelledFault
 from ._faults import NON_FINITE_FAULTS, NonFiniteFault
 from ._oracle import Oracle, row_sum
+from ._probe import Call, Reading, read_weights
 from ._tolerances import Answer
 from ._verdict import PER_QUERY, Failure
 
@@ -18,38 +19,60 @@ Fault = ModelledFault | NonFiniteFault
 _MAX_MISSES = 20  # After so many failures that fit no fault, the search stops, to save time.
 _CHANCE_RATIO = 4  # Evidence that is outnumbered this many times over is put down to chance.
 _MODEL_SLACK = 0.03  # How closely a model must predict, as a share of the error that it predicts.
+_ORDINARY, _SMALL = 10, 2**12  # The largest number in a plain case, and its most elements.
 _VAGUE = ("not-finite", "wrong-output", "wrong-gradient", "raises", "backward-raises")  # These name no cause.
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     fault: str
-    failures: list[Failure]  # The smallest is first.
+    failures: list[Failure]  # The plainest is first.
     alternatives: tuple[str, ...] = ()  # Other faults that explain the same failures.
+    reading: Reading | None = None  # What the kernel's weights show on the plainest.
 
     def explains_most_of(self, failures: list[Failure]) -> bool:
         return 2 * len(self.failures) > len(failures)
 
 
-def diagnose(failures: list[Failure]) -> list[Finding]:
-    """A finding that explains most failures comes first, and vague ones last. Otherwise larger ones lead."""
-    failures = sorted(failures, key=_size)
+def diagnose(failures: list[Failure], call: Call | None) -> list[Diagnosis]:
+    """One that explains most failures comes first, and vague ones last. Otherwise larger ones lead."""
+    failures = sorted(failures, key=_strangeness)
     with np.errstate(all="ignore"):
-        findings = _explain([_Evidence(failure) for failure in failures if not failure.fault])
-    findings += _group([failure for failure in failures if failure.fault])
-    findings.sort(key=lambda f: (not f.explains_most_of(failures), f.fault in _VAGUE, -len(f.failures)))
-    return findings
+        found = _explain([_Evidence(failure) for failure in failures if not failure.fault])
+        found = found if call is None else _with_weights(found, call)
+    found += _group([failure for failure in failures if failure.fault])
+    return sorted(
+        found, key=lambda f: (not f.explains_most_of(failures), f.fault in _VAGUE, -len(f.failures))
+    )
 
 
-def _size(failure: Failure) -> tuple[bool, int]:
-    """Empty inputs are sorted last, since they show a reader nothing."""
-    return _is_empty(failure.case), sum(array.size for array in arrays_of(failure.case).values())
+def _with_weights(found: list[Diagnosis], call: Call) -> list[Diagnosis]:
+    """Read the weights of each plainest case. They name the wrong outputs that no known fault explains."""
+    by_name: dict[str, Diagnosis] = {}
+    for item in found:
+        reading = read_weights(call, item.failures[0].case) if item.failures[0].quantity == "output" else None
+        name = reading and item.fault in ("wrong-output", "wrong-denominator") and reading.fault
+        item = item._replace(fault=name or item.fault, reading=reading)
+        both = sorted([item, by_name.get(item.fault, item)], key=lambda x: _strangeness(x.failures[0]))
+        by_name[item.fault] = both[0]._replace(
+            failures=list(dict.fromkeys(both[0].failures + both[1].failures))
+        )
+    return list(by_name.values())
+
+
+def _strangeness(failure: Failure) -> tuple[Any, ...]:
+    """A plain case has ordinary numbers, few features and few elements. An empty one shows nothing."""
+    case, arguments = failure.case, failure.case.arguments
+    extreme = max(np.abs(arguments.get(name, 0.0)).max(initial=0.0) for name in ("input", "key", "sink"))
+    is_exotic = not extreme < _ORDINARY or arguments.get("query_offset", 0) < 0
+    size = sum(array.size for array in arrays_of(case).values())
+    return _is_empty(case), is_exotic, size > _SMALL, len(case._features), size
 
 
 def _is_empty(case: Case) -> bool:
     return any(array.size == 0 for array in arrays_of(case).values())
 
 
-def _group(failures: list[Failure]) -> list[Finding]:
+def _group(failures: list[Failure]) -> list[Diagnosis]:
     """Group the failures whose fault the runner has named: by that fault, and exceptions by their kind."""
     on_other_inputs = {failure.exception_kind for failure in failures if not _is_empty(failure.case)}
     groups = defaultdict(list)
@@ -58,14 +81,14 @@ def _group(failures: list[Failure]) -> list[Finding]:
             groups["empty-input", ""].append(failure)
         else:
             groups[str(failure.fault), failure.exception_kind].append(failure)
-    return [Finding(name, group) for (name, _), group in groups.items()]
+    return [Diagnosis(name, group) for (name, _), group in groups.items()]
 
 
-def _explain(evidence: list["_Evidence"]) -> list[Finding]:
+def _explain(evidence: list["_Evidence"]) -> list[Diagnosis]:
     """Name the known faults that fit wrong numbers, and give the failures that are left their symptom."""
     symptoms = {item.failure: item.symptom() for item in evidence}
 
-    def unexplained(findings: list[Finding]) -> list[Failure]:
+    def unexplained(findings: list[Diagnosis]) -> list[Failure]:
         explained = {failure for finding in findings for failure in finding.failures}
         return [failure for failure in symptoms if failure not in explained]
 
@@ -78,11 +101,11 @@ def _explain(evidence: list["_Evidence"]) -> list[Finding]:
         if any(counts[symptoms[f]] < _CHANCE_RATIO * len(finding.failures) for f in finding.failures)
     ]
     rest = unexplained(findings)
-    return findings + [Finding(symptom, [f for f in rest if symptoms[f] == symptom]) for symptom in counts]
+    return findings + [Diagnosis(symptom, [f for f in rest if symptoms[f] == symptom]) for symptom in counts]
 
 
-def _match_faults(evidence: list["_Evidence"]) -> list[Finding]:
-    """Take the smallest failure, name the fault that explains it and the most others, and repeat."""
+def _match_faults(evidence: list["_Evidence"]) -> list[Diagnosis]:
+    """Take the plainest failure, name the fault that explains it and the most others, and repeat."""
     # If most outputs are wrong, the others are right only by luck, and their wrong gradients prove nothing.
     wrong_outputs = sum(item.in_output for item in evidence)
     trust_gradients = wrong_outputs <= _CHANCE_RATIO * (len(evidence) - wrong_outputs)
@@ -98,7 +121,7 @@ def _match_faults(evidence: list["_Evidence"]) -> list[Finding]:
             continue
         name, best = max(matches.items(), key=lambda pair: len(pair[1]))
         alternatives = tuple(other for other in matches if other != name and matches[other] == best)
-        findings.append(Finding(name, [e.failure for e in best], alternatives))
+        findings.append(Diagnosis(name, [e.failure for e in best], alternatives))
         remaining = [e for e in remaining if e not in best]
     return findings
 

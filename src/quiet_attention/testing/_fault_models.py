@@ -253,6 +253,12 @@ def _query_scaled_in_half(case: Case, correct: AttentionOracle) -> Predictions:
             yield correct.replace(logits=correct.masked(correct.capped(scores)))
 
 
+@_fault("sink-in-half", "a float32 sink is rounded to half precision", needs="sink")
+def _sink_in_half(case: Case, correct: Oracle) -> Predictions:
+    for half in HALF:
+        yield correct.replace(sink=rounded(correct.sink, half))
+
+
 @_fault("lse-in-half", "the log-sum-exp is rounded to half precision")
 def _lse_in_half(case: Case, correct: Oracle) -> Predictions:
     for half in HALF:

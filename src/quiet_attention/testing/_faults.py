@@ -70,6 +70,7 @@ DESCRIPTIONS = {
     # These are seen while a case runs, and need no diagnosis.
     "input-overwritten": "an input is overwritten",
     "assumes-contiguous": "strides are mishandled: the same values pass when they are contiguous",
+    "reads-unused-slots": "NaN in the cache's slots past the last query reaches the output",
     "wrong-type": "the result is not a tensor (if it is a tuple, wrap fn to return the output alone)",
     "wrong-shape": "the output has the wrong shape",
     "wrong-dtype": "the output has the wrong dtype",
@@ -79,6 +80,8 @@ DESCRIPTIONS = {
     "raises": "fn raises an exception (leave out unsupported calls with features, dtypes or skip)",
     "backward-raises": "the backward pass raises an exception (for an inference kernel, pass backward=False)",
     # These describe wrong numbers that no known fault explains.
+    "keys-dropped": "keys that a query should see get no weight",
+    "keys-wrongly-seen": "keys that should be hidden get some weight",
     "nan-hidden": "a NaN logit does not make its row NaN",
     "imprecise": "the output is near but too far off: a step in lower precision, or a stray epsilon",
     "wrong-denominator": "the weights are in the right proportions but their denominator is wrong",

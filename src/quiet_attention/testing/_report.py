@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ._case import LAYOUTS, Case, release_inputs
-from ._diagnosis import Finding, diagnose
+from ._diagnosis import Diagnosis, diagnose
 from ._faults import DESCRIPTIONS
+from ._probe import Call
 from ._verdict import Failure, Verdict
 
 _SHOWN = 10  # The findings after so many are only named.
@@ -54,7 +55,7 @@ class ConformanceError(AssertionError):
 
     Attributes:
         faults: The names of the likely faults, such as "one-after-max", the best supported first.
-        failed: The cases that failed. The first is the smallest that shows the first fault.
+        failed: The cases that failed. The first is the plainest that shows the first fault.
 
     Example:
         >>> from quiet_attention import softmax1
@@ -78,8 +79,9 @@ def report_or_raise(
     left_out: Mapping[str, str],
     notes: Sequence[str],
     rerun: Callable[[Case], str],
+    call: Call | None = None,
 ) -> Report:
-    """`rerun` gives the call or command with which the user can run one case again."""
+    """`rerun` gives the call or command that runs one case again. `call` runs the kernel."""
     __tracebackhide__ = True
     failures = [verdict for verdict in verdicts.values() if isinstance(verdict, Failure)]
     if not failures:
@@ -87,21 +89,15 @@ def report_or_raise(
         worst = max(verdict for verdict in verdicts.values() if not isinstance(verdict, Failure))
         return Report(tuple(case.id for case in verdicts), left_out, worst, tuple(notes))
 
-    findings = diagnose(failures)
-    headline = f"Likely fault: {DESCRIPTIONS[findings[0].fault]}"
+    findings = diagnose(failures, call)
+    headline = f"Likely fault: {_description(findings[0])}"
     if not findings[0].explains_most_of(failures):
         headline = "No one fault explains most of them."
     paragraphs = [f"{len(failures)} of {len(verdicts)} cases failed. {headline}"]
     for number, finding in enumerate(findings[:_SHOWN], 1):
-        smallest, with_arrays = finding.failures[0], number <= _SHOWN_WITH_ARRAYS
-        lines = [_common_traits(finding, list(verdicts))]
-        if finding.alternatives:
-            lines.append(f"the same results would come from: {', '.join(finding.alternatives)}")
-        details = [*(_input_lines(smallest) if with_arrays else []), *_result_lines(smallest, with_arrays)]
-        lines += [f"smallest: {smallest.case.id}", *(textwrap.indent(line, "  ") for line in details)]
-        lines.append(f"rerun: {rerun(smallest.case)}")
-        body = textwrap.indent("\n".join(lines), "   ")
-        paragraphs.append(f"{number}. [{finding.fault}] {DESCRIPTIONS[finding.fault]}\n{body}")
+        lines = [_common_traits(finding, list(verdicts)), *_evidence(finding, number <= _SHOWN_WITH_ARRAYS)]
+        body = textwrap.indent("\n".join([*lines, f"rerun: {rerun(finding.failures[0].case)}"]), "   ")
+        paragraphs.append(f"{number}. [{finding.fault}] {_description(finding)}\n{body}")
     if rest := findings[_SHOWN:]:
         paragraphs.append(f"{len(rest)} more findings: {', '.join(dict.fromkeys(f.fault for f in rest))}")
     if notes:
@@ -113,7 +109,21 @@ def report_or_raise(
     raise error from next((failure.error for failure in findings[0].failures if failure.error), None)
 
 
-def _common_traits(finding: Finding, ran: list[Case]) -> str:
+def _description(finding: Diagnosis) -> str:
+    reading = finding.reading
+    return reading.sentence if reading and reading.fault == finding.fault else DESCRIPTIONS[finding.fault]
+
+
+def _evidence(finding: Diagnosis, with_arrays: bool) -> list[str]:
+    plainest, others = finding.failures[0], ", ".join(finding.alternatives)
+    details = [*(_input_lines(plainest) if with_arrays else []), *_result_lines(plainest, with_arrays)]
+    if finding.reading is not None:
+        details += [f"its weights, with equal logits: {finding.reading.sentence}", *finding.reading.picture]
+    lines = [f"the same results would come from: {others}"] if others else []
+    return [*lines, f"plainest: {plainest.case.id}", *(textwrap.indent(line, "  ") for line in details)]
+
+
+def _common_traits(finding: Diagnosis, ran: list[Case]) -> str:
     """Count a finding's failures, and say what they share that the run as a whole does not."""
 
     def traits(case: Case) -> set[str]:

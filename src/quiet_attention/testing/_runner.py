@@ -1,5 +1,6 @@
 """Runs cases through a PyTorch function."""
 
+import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import Array
-from ._case import DTYPES, OPERANDS, Case, differentiated_inputs, output_dtype
+from ._case import DTYPES, OPERANDS, STALE, Case, differentiated_inputs, dtype_of, output_dtype
 from ._subject import Subject
 from ._tolerances import Answers, compute_answers
 from ._verdict import Failure, Verdict, compare
@@ -26,7 +27,7 @@ class Runner:
             torch.zeros(1, device=self.device).cpu()
         except (AssertionError, ImportError, RuntimeError, TypeError) as error:
             raise ValueError(f"device={device!r} cannot be used: {error}") from None
-        self.subject = subject
+        self.subject, self.takes_numpy = subject, False
         self._exception_kinds: set[str] = set()
 
     def run_case(self, case: Case) -> Verdict:
@@ -37,8 +38,49 @@ class Runner:
             if isinstance(verdict, Failure) and case._layout != "contiguous":
                 # The strides are to blame if the same values pass when they are contiguous.
                 again = self._run_with_and_without_grad(case, answers, "contiguous")
-                return again if isinstance(again, Failure) else replace(verdict, fault="assumes-contiguous")
+                fault = "reads-unused-slots" if case._layout == STALE else "assumes-contiguous"
+                return again if isinstance(again, Failure) else replace(verdict, fault=fault)
         return verdict
+
+    @torch.no_grad()
+    def output_of(self, case: Case) -> Array | None:
+        """The output alone, or None if `fn` raises or gives something of another shape."""
+        with contextlib.suppress(Exception):
+            output = self._call(case, self._tensors(case, "contiguous"))
+            return _to_array(output).reshape(*case.arguments["query"].shape[:3], -1)
+        return None
+
+    def switch_to_numpy(self, case: Case) -> bool:
+        """Give `fn` NumPy arrays from now on, if it runs this case on those."""
+        self.takes_numpy = True
+        try:
+            self.takes_numpy = isinstance(self._call(case, self._tensors(case, "contiguous")), Tensor)
+        except Exception:
+            self.takes_numpy = False
+        return self.takes_numpy
+
+    def _tensors(self, case: Case, layout: str) -> dict[str, Tensor]:
+        arrays = {
+            name: x for name, x in self.subject.arguments_for(case).items() if isinstance(x, np.ndarray)
+        }
+        tensors = {name: self._to_tensor(array, dtype_of(case, name)) for name, array in arrays.items()}
+        for name in ("key", "value") if layout == STALE else ():
+            tensors[name][:, :, case.arguments["query_offset"] + tensors["query"].shape[2] :] = math.nan
+        return tensors
+
+    def _call(self, case: Case, tensors: dict[str, Tensor]) -> Any:
+        keywords = {name: tensors.get(name, x) for name, x in self.subject.arguments_for(case).items()}
+        if self.takes_numpy:
+            keywords |= {name: tensors[name].numpy() for name in keywords.keys() & tensors.keys()}
+        elif keywords.get("dtype"):
+            keywords["dtype"] = DTYPES[output_dtype(case)]
+        operands = [keywords.pop(name) for name in OPERANDS[case.op]]
+        output = self.subject.fn(*operands, **keywords)
+        return (
+            torch.tensor(output)
+            if self.takes_numpy and isinstance(output, np.ndarray | np.generic)
+            else output
+        )
 
     def _run_with_and_without_grad(self, case: Case, answers: Answers, layout: str) -> Verdict:
         """Inference and training often take different paths. If only one output is wrong, say which."""
@@ -57,22 +99,16 @@ class Runner:
 
     def _call_and_compare(self, case: Case, answers: Answers, layout: str, leaves: list[str]) -> Verdict:
         """Call `fn` once, and run its backward pass if `leaves` names inputs to differentiate."""
-        keywords = self.subject.arguments_for(case)
-        arrays = {name: item for name, item in keywords.items() if isinstance(item, np.ndarray)}
-        originals = {name: self._to_tensor(array, case.dtype) for name, array in arrays.items()}
+        originals = self._tensors(case, layout)
         if leaves:
             originals["grad_output"] = self._to_tensor(case.grad_output, output_dtype(case))
-        tensors = {name: _with_layout(name, tensor.clone(), layout) for name, tensor in originals.items()}
-        keywords |= {name: tensors[name].requires_grad_(name in leaves) for name in arrays}
-        operands = [keywords.pop(name) for name in OPERANDS[case.op]]
-        if keywords.get("dtype"):
-            keywords["dtype"] = DTYPES[keywords["dtype"]]
-
+        tensors = {
+            name: _with_layout(name, x.clone(), layout).requires_grad_(name in leaves)
+            for name, x in originals.items()
+        }
         try:
-            output = self.subject.fn(*operands, **keywords)
-            if failure := _malformed_output(
-                case, output, answers["output"].expected.shape, operands[0].device
-            ):
+            output, device = self._call(case, tensors), next(iter(tensors.values())).device
+            if failure := _malformed_output(case, output, answers["output"].expected.shape, device):
                 return failure
             forward = compare(case, answers, {"output": _to_array(output)})
         except Exception as error:

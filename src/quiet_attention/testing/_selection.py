@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ._case import Case
+from ._case import STALE, Case
 from ._catalogue import catalogue
 from ._options import Dtypes, Names, Options, Shapes, Sizes
 
@@ -65,7 +65,7 @@ def select(
     in_only = _matcher("only", "*" if only is None else only)
     skipped = skip if callable(skip) else _matcher("skip", () if skip is None else skip)
     selected, left_out = [], {}
-    for case in cases:
+    for case in (x for x in cases if x._layout != STALE or STALE in str(only)):
         if missing := case._features.difference(features):
             left_out[case.id] = f"needs {min(missing)}"
         elif not in_only(case):

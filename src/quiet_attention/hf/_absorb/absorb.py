@@ -19,7 +19,7 @@ from ..._core.call import Call
 from ..._core.checks import check_integer
 from ..._core.distributed import is_dtensor
 from ..._sinks import is_converted, settings_of
-from ..._trace.model_state import plain_evaluation
+from ..._trace.model_state import full_precision, inspecting
 from ..._trace.stack import running_module
 from .. import _absorbed, _models, _rotary
 from .._absorbed import Absorbed, StoredKeys
@@ -109,12 +109,15 @@ def _transaction(model: PreTrainedModel) -> Iterator[None]:
     """Check the model before a change. Restore it after an error, and else update its saved record."""
     try:
         _check_structure(model)
-        with all_or_nothing(model), plain_evaluation(model, _prefix.input_device(model)):
+        with (
+            all_or_nothing(model),
+            full_precision(_prefix.input_device(model)),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             yield
     except _Refusal as refusal:
         raise ValueError(f"{type(model).__name__} cannot be absorbed: {refusal}") from refusal.__cause__
-    for module in _absorbed.attention_modules(model):
-        module.get_submodule("sink_keys").train(module.training)
     HUGGING_FACE.install(model)
 
 
@@ -229,7 +232,7 @@ def _errors_as_refusals() -> Iterator[None]:
 
 def _forward(model: Any, ids: Tensor, **keywords: Any) -> tuple[Tensor, Any]:
     """The main output, and the cache."""
-    with _errors_as_refusals():
+    with _errors_as_refusals(), inspecting(model):
         output = model(input_ids=ids, return_dict=True, **keywords)
     return output[0], next((x for x in output.values() if isinstance(x, Cache)), None)
 
@@ -284,11 +287,12 @@ def _check_long_texts(model: Any, decoder: Any, ids: Tensor, window: int | None)
     """Some rotary models change their frequencies with the text's length, and the prefix's keys with them."""
     positions = torch.arange(ids.shape[1], device=ids.device).unsqueeze(0)
     positions[0, -1] = 2 * getattr(decoder.config, "max_position_embeddings", 2**16)
-    before = {name: x.clone() for name, x in _rotary.frequencies(decoder).items()}
-    # Without a mask, transformers would take the jump in the positions for a new document.
-    far = _attention_calls(model, ids, position_ids=positions, attention_mask=torch.ones_like(ids))
-    fixed = all(torch.equal(x, before[name]) for name, x in _rotary.frequencies(decoder).items())
-    near = _attention_calls(model, ids)  # A short input resets the dynamic frequencies.
+    with inspecting(model):
+        near = _attention_calls(model, ids)  # A short input resets the dynamic frequencies.
+        before = {name: x.clone() for name, x in _rotary.frequencies(decoder).items()}
+        # Without a mask, transformers would take the jump in the positions for a new document.
+        far = _attention_calls(model, ids, position_ids=positions, attention_mask=torch.ones_like(ids))
+        fixed = all(torch.equal(x, before[name]) for name, x in _rotary.frequencies(decoder).items())
     tokens = ids.shape[1] - 1
     error = max(
         _relative_error(far[module].key[0, :, :tokens], x.key[0, :, :tokens]) for module, x in near.items()

@@ -2,21 +2,20 @@
 
 import collections
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._trace.model_state import unpack_batch
+from ..._trace.batches import token_rows
+from ..._trace.model_state import inspecting
 from .._absorbed import LONGEST_FOUND
 from .._export import tokenizer as _tokenizer
 
 _OUTLIER = 10.0  # A token is an outlier if its largest activation is this many times the median token's.
 _TRIED = 2  # Each round of the search tries this many of the commonest outlier tokens.
 _ENOUGH = 0.8  # A longer prefix must leave at most this share of the outliers.
-
-_Rows = list[tuple[Tensor, Tensor]]  # Batches of token ids, each with a mask that is False for padding.
 
 
 def default(model: Any) -> int | None:
@@ -65,8 +64,11 @@ def extend(model: Any, prefix: list[int], batches: Iterable[Any]) -> list[int]:
     A model may put an outlier on its first full stop. With a full stop in the prefix, the text's has none.
     Some tokens become outliers only after another word, so each is also tried with a token that it followed.
     """
-    rows, limit = _rows(model, prefix, batches), len(prefix) + LONGEST_FOUND - 1
-    outliers = _outliers(model, prefix, rows)
+    given = token_rows(batches, model.config.get_text_config().vocab_size)
+    rows = [text for x in given if (text := x[len(prefix) :] if x[: len(prefix)] == prefix else x)]
+    if not rows:
+        raise ValueError("batches must hold some tokens, got none")
+    outliers, limit = _outliers(model, prefix, rows), len(prefix) + LONGEST_FOUND - 1
     while outliers:
         before = {id: previous for previous, id in outliers}
         commonest = collections.Counter(id for _, id in outliers).most_common(_TRIED)
@@ -79,40 +81,14 @@ def extend(model: Any, prefix: list[int], batches: Iterable[Any]) -> list[int]:
     return prefix
 
 
-def _rows(model: Any, prefix: list[int], batches: Iterable[Any]) -> _Rows:
-    """The text of each batch, without the prefix if a row begins with it, and padded on the right."""
-    if isinstance(batches, (Tensor, Mapping, str)) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"batches must be an iterable of batches, such as [ids], got {type(batches).__name__}"
-        )
-    rows, device = [], input_device(model)
-    for batch in batches:
-        args, keywords = unpack_batch(batch, "each of batches")
-        ids, mask = args[0] if args else keywords.get("input_ids"), keywords.get("attention_mask")
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
-            raise TypeError(
-                f"batches must hold 2-D tensors of token ids, or dicts with input_ids, got {ids!r:.80}"
-            )
-        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
-        rank = real.cumsum(1) - 1
-        expected = ids.new_tensor(prefix)[rank.clamp(0, len(prefix) - 1)]
-        matches = real & (rank < len(prefix)) & (ids == expected)
-        real = real & ~(matches & (matches.sum(1, keepdim=True) == len(prefix)))
-        order = (~real).long().argsort(dim=1, stable=True)
-        if real.any():
-            rows.append((ids.gather(1, order).to(device), real.gather(1, order).to(device)))
-    if not rows:
-        raise ValueError("batches must hold some tokens, got none")
-    return rows
-
-
-def _outliers(model: Any, prefix: list[int], rows: _Rows) -> list[list[int]]:
+def _outliers(model: Any, prefix: list[int], rows: list[list[int]]) -> list[list[int]]:
     """The pair [previous id, id] for each token that is an outlier in some layer, behind this prefix."""
-    found = []
-    for ids, real in rows:
-        whole = torch.cat([ids.new_tensor(prefix).expand(len(ids), -1), ids], 1)
-        states = model.base_model(input_ids=whole, use_cache=False, output_hidden_states=True).hidden_states
-        peaks = torch.stack([x[:, len(prefix) :].abs().amax(-1).to(ids.device)[real].float() for x in states])
-        pairs = whole[:, len(prefix) - 1 :].unfold(1, 2, 1)[real]
-        found += pairs[(peaks > _OUTLIER * peaks.median(1, keepdim=True).values).any(0)].tolist()
-    return found
+    by_row, pairs = [], []
+    with inspecting(model):
+        for row in rows:
+            ids = torch.tensor([prefix + row], device=input_device(model))
+            states = model.base_model(input_ids=ids, use_cache=False, output_hidden_states=True).hidden_states
+            by_row.append(torch.stack([x[0, len(prefix) :].abs().amax(-1).float().cpu() for x in states]))
+            pairs.append(ids[0, len(prefix) - 1 :].unfold(0, 2, 1).cpu())
+    peaks = torch.cat(by_row, 1)
+    return torch.cat(pairs)[(peaks > _OUTLIER * peaks.median(1, keepdim=True).values).any(0)].tolist()

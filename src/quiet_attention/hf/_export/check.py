@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..._trace.model_state import evaluating
+from ..._trace.model_state import full_precision, inspecting
 
 _PROBE_LENGTH = 32
 _UPCAST_ROWS = 1024  # A weight is cast to float32 this many rows at a time.
@@ -21,9 +21,10 @@ def check_same_function(ours: Any, stock: Any) -> None:
     tokens = (
         torch.linspace(1, len(vocabulary) - 1, _PROBE_LENGTH, device=vocabulary.device).long().unsqueeze(0)
     )
-    _logits(ours, tokens[:, :1])  # A short input resets the dynamic rotary frequencies.
-    _share_buffers(ours, stock)
-    expected, actual = _logits(ours, tokens), _logits(stock, tokens)
+    with inspecting(ours), inspecting(stock), full_precision(tokens.device):
+        _logits(ours, tokens[:, :1])  # A short input resets the dynamic rotary frequencies.
+        _share_buffers(ours, stock)
+        expected, actual = _logits(ours, tokens), _logits(stock, tokens)
     if not expected.isfinite().all():
         raise ValueError("its own logits are not finite")
     error, size = (actual - expected).abs().max().item(), expected.abs().max().item()
@@ -53,7 +54,7 @@ def _share_buffers(ours: Any, stock: Any) -> None:
 
 def _logits(model: Any, tokens: Tensor) -> Tensor:
     forward = getattr(model, "_original_forward", model)  # accelerate wraps `forward` in autocast.
-    with evaluating(model), torch.no_grad(), torch.autocast(tokens.device.type, enabled=False), _InFloat32():
+    with _InFloat32():
         logits: Tensor = forward(input_ids=tokens, use_cache=False, return_dict=True)[0]
     return logits.cpu()
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...._trace.model_state import inspecting
+
 _FIRST_TOKENS = 64
 
 
@@ -102,7 +104,7 @@ def run_for_activations(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
     def keep(layer: Any, args: Any, states: Tensor) -> None:
         largest.append(states.abs().amax((1, 2)).float())
 
-    with contextlib.ExitStack() as hooks:
+    with inspecting(model), contextlib.ExitStack() as hooks:
         for layer in model.model.layers:
             hooks.enter_context(layer.register_forward_hook(keep))
         logits = model(input_ids=ids, use_cache=False, return_dict=True).logits

@@ -1,12 +1,10 @@
 """Reads the caller's batches as rows of token ids: some to fit to, and some to measure on."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from ...._trace.model_state import unpack_batch
+from ...._trace.batches import token_rows
 from ..._absorbed import Absorbed, without_prefix
 
 _FEWEST_TOKENS, _MOST_TOKENS = 64, 4096
@@ -26,11 +24,7 @@ class Rows(NamedTuple):
 
 def read_rows(batches: Iterable[Any], record: Absorbed, vocab_size: int) -> Rows:
     texts = []
-    for ids in itertools.islice(_unpadded_rows(batches), _MOST_ROWS):
-        if not all(0 <= id < vocab_size for id in ids):
-            raise ValueError(
-                f"batches must hold token ids from 0 to {vocab_size - 1}, got {min(ids)} to {max(ids)}"
-            )
+    for ids in itertools.islice(token_rows(batches, vocab_size), _MOST_ROWS):
         if (text := without_prefix(record, ids)[:_MOST_TOKENS]) and text not in texts:
             texts.append(text)
     shared = _shared_beginning(texts)
@@ -84,28 +78,3 @@ def _shared_beginning(rows: list[list[int]]) -> int:
 
 def _tokens(rows: list[list[int]]) -> int:
     return sum(map(len, rows))
-
-
-def _unpadded_rows(batches: Iterable[Any]) -> Iterator[list[int]]:
-    if isinstance(batches, (Tensor, Mapping)):
-        batches = [batches]
-    if isinstance(batches, str) or not isinstance(batches, Iterable):
-        raise TypeError(f"batches must be a batch of token ids or an iterable of them, got {batches!r:.80}")
-    for batch in batches:
-        args, keywords = unpack_batch(batch, "each of batches")
-        ids = _as_rows(args[0] if args else keywords.get("input_ids"))
-        mask = args[1] if len(args) > 1 else keywords.get("attention_mask")
-        masks = [[1] * len(row) for row in ids] if mask is None else _as_rows(mask)
-        if list(map(len, masks)) != list(map(len, ids)):
-            raise ValueError(f"each attention_mask in batches must have its ids' shape, got {mask!r:.80}")
-        if not all(type(id) is int for row in ids for id in row):
-            raise TypeError(f"batches must hold integer token ids, got {ids!r:.80}")
-        yield from map(list, map(itertools.compress, ids, masks))
-
-
-def _as_rows(given: Any) -> list[list[Any]]:
-    """One row or several, as a tensor, an array or the lists that a tokenizer gives."""
-    values = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(values, list):
-        raise TypeError(f"batches must hold tensors of token ids, or dicts with input_ids, got {given!r:.80}")
-    return values if all(isinstance(row, list) for row in values) else [values]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import GraniteSWAForCausalLM, PreTrainedModel
 
-from ...._trace.model_state import plain_evaluation
+from ...._trace.model_state import full_precision
 from ..._absorbed import Absorbed, absorbed_of
 from .. import granite_swa as _granite_swa
 from .. import stock as _stock
@@ -58,7 +58,7 @@ def to_sink_model(absorbed: PreTrainedModel, batches: Iterable[Any]) -> tuple[An
     except ValueError as error:
         raise ValueError(f"{type(absorbed).__name__} cannot become a sink model: {error}") from None
     rows = read_rows(batches, record, absorbed.config.vocab_size)
-    with plain_evaluation(absorbed, absorbed.device):
+    with torch.no_grad(), full_precision(absorbed.device):
         # Until it is fitted, the sink model computes the prefix as the original model did.
         prefix = torch.tensor([record.prefix], device=absorbed.device)
         prefix_activation = run_for_activations(sink_model, prefix)[1].max().item()
