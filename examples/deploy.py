@@ -3,16 +3,18 @@
     pip install onnx onnxscript onnxruntime
     python examples/deploy.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-The folder that it writes runs by itself, without PyTorch or this library: python FOLDER/chat.py
+For that model it takes about four minutes and 4 GB of memory. The folder that it writes runs by itself,
+without PyTorch or this library: python FOLDER/chat.py
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import shutil
 import subprocess
 import sys
-import time
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from helpers.output import output_folder
 from helpers.passages import encode_prompt, passages
 from helpers.pretrained import check_length, load
 from helpers.text_file import add_text_arguments, read_text
+from tqdm import tqdm
 
 from quiet_attention import hf
 
@@ -73,22 +76,37 @@ def kl_from(model, decoder, ids):
     return (expected.exp() * (expected - actual)).sum(1).mean().item()
 
 
+@contextlib.contextmanager
+def stage(number, name):
+    """Print a stage's name, and show its time running, since an export reports no progress."""
+    print(f"[{number}/5] {name}", flush=True)
+    bar, done = tqdm(bar_format="      {elapsed}", leave=False, disable=None), threading.Event()
+
+    def tick():
+        while not done.wait(1):
+            bar.refresh()
+
+    threading.Thread(target=tick, daemon=True).start()
+    with bar:
+        try:
+            yield
+        finally:
+            done.set()
+
+
 @torch.no_grad()
 def deploy(args, folder):
-    began, floats, record = time.monotonic(), folder / "float.onnx", folder / "chat.json"
-
-    def step(number, text):
-        print(f"[{number}/5, at {time.monotonic() - began:.0f} s] {text}", flush=True)
-
-    step(1, "Loading and absorbing")
-    text = None if args.text is None else read_text(args.text, args.encoding)
-    tokenizer, model = load(args.model, "cpu")
-    calibration, others = (
-        [x.prompt + x.reply for x in part] for part in passages(tokenizer, text, args.length)
-    )
-    model, start, absorbed = absorb(model, args.window)
-    check_length(model, len(absorbed.prefix) + max(map(len, [*calibration, others[0]])))
-    settings = chat_settings(model, tokenizer, absorbed)
+    floats, record = folder / "float.onnx", folder / "chat.json"
+    print("For 135 million parameters this takes about four minutes and 4 GB of memory.", flush=True)
+    with stage(1, "Loading and absorbing"):
+        text = None if args.text is None else read_text(args.text, args.encoding)
+        tokenizer, model = load(args.model, "cpu")
+        calibration, others = (
+            [x.prompt + x.reply for x in part] for part in passages(tokenizer, text, args.length)
+        )
+        model, start, absorbed = absorb(model, args.window)
+        check_length(model, len(absorbed.prefix) + max(map(len, [*calibration, others[0]])))
+        settings = chat_settings(model, tokenizer, absorbed)
 
     def check(path):
         decoder = chat.Decoder(
@@ -96,27 +114,30 @@ def deploy(args, folder):
         )
         return kl_from(model, decoder, others[0])
 
-    step(2, f"Exporting to {folder}, which takes a few minutes")
-    if not floats.exists():  # With --resume it does, and the check shows whether it is this model's.
-        graph.export(model, floats)
+    with stage(2, f"Exporting to {folder}, which takes most of the time"):
+        if not floats.exists():  # With --resume it does, and the check shows whether it is this model's.
+            graph.export(model, floats)
     if not record.exists():
         record.write_text(json.dumps(settings), encoding="utf-8")
     elif json.loads(record.read_text(encoding="utf-8")) != settings:  # The check is shorter than a window.
         raise ValueError(f"--resume needs the model and the --window of the run in {folder}, got others")
     if not (kl := check(floats)) < 1e-4:
         raise ValueError(f"{floats} does not compute what {args.model} does: their KL is {kl:.2g}")
-    step(3, "Calibrating")
+    print("[3/5] Calibrating", flush=True)
     activations = int8.calibrate(floats, calibration, start, settings["prefix"], args.threads)
-    step(4, "Quantizing to static int8, and saving")
+    print("[4/5] Quantizing to static int8", flush=True)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     np.savez(folder / "start.npz", *start)
     shutil.copy(chat.__file__, folder)
     int8.per_tensor(floats, folder / "model.onnx", activations, smooth=True, rotate=True)
-    step(
-        5,
-        f"On an unseen passage, the int8 model's KL from the float one is {check(folder / 'model.onnx'):.3f}",
+    with stage(5, "Checking"):
+        kl = check(folder / "model.onnx")
+    for name in ("float.onnx", "float.onnx.data"):
+        (folder / name).unlink()
+    print(
+        f"On an unseen passage, the int8 model's KL from the float one is {kl:.3f}. Ship {folder}.",
+        flush=True,
     )
-    print(f"To ship it, copy {folder} without float.onnx and float.onnx.data.", flush=True)
 
 
 def main(argv=None):

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
+from tqdm import tqdm
 
 from helpers.chat import Decoder, open_session
 from helpers.graph import quietly, save
@@ -44,6 +45,7 @@ def calibrate(path, texts, start=None, prefix=(), threads=0):
     decoder = Decoder(open_session(copy, threads), start, prefix)
     copy.unlink()
     names = [x.name for x in inputs]
+    texts = tqdm(texts, unit="text", leave=False)
     results = [decoder.session.run(names, decoder.inputs(decoder.without_prefix(ids))) for ids in texts]
     return [np.concatenate(parts, 1)[0] for parts in zip(*results, strict=True)]
 
@@ -72,7 +74,9 @@ def per_tensor(source, target, activations=None, *, dynamic=False, smooth=False,
         model.graph.insert_before(node, new)
         return new.outputs[0]
 
-    for node, samples in zip(nodes, activations or [None] * len(nodes), strict=True):
+    for node, samples in zip(
+        tqdm(nodes, unit="layer", leave=False), activations or [None] * len(nodes), strict=True
+    ):
         x, weight = node.inputs[0], node.inputs[1].const_value.numpy()
         channels, outputs = weight.shape
         if smooth:

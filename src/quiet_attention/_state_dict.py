@@ -84,17 +84,6 @@ def without_entries(model: nn.Module) -> Iterator[None]:
             update_entry(module)
 
 
-def remove_hooks(module: Any) -> None:
-    for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
-        # torch keeps a hook for loading inside a wrapper.
-        for key in [
-            key
-            for key, x in hooks.items()
-            if getattr(x, "hook", x) in (write_entry, read_entry, check_entries)
-        ]:
-            del hooks[key]
-
-
 def write_entry(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """A hook, which pickles name. `to_empty` leaves any value in a buffer, and NaN would equal nothing."""
     for name, buffer in module.named_buffers(recurse=False):

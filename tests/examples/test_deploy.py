@@ -48,6 +48,17 @@ def run_deploy(*flags):
     return end.value.code
 
 
+def deploy_and_keep_the_float_graph(folder, *flags):
+    """deploy.py leaves only what is shipped, so the float graph is copied aside as it is exported."""
+    export, kept = graph.export, folder.with_name(f"{folder.name}-floats")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graph, "export", lambda *args: (export(*args), shutil.copytree(folder, kept)))
+        assert run_deploy(*flags, "--out", folder) == 0
+    shipped = {"chat.json", "chat.py", "model.onnx", "model.onnx.data", "start.npz", "tokenizer.json"}
+    assert {path.name for path in folder.iterdir()} == shipped
+    shutil.copytree(kept, folder, dirs_exist_ok=True)
+
+
 def decoder_of(folder, name):
     settings, start = json.loads((folder / "chat.json").read_text()), np.load(folder / "start.npz")
     session = chat.open_session(folder / name, 1)
@@ -64,7 +75,7 @@ def deployed(tmp_path_factory):
     """The stock model in float64, its flags, and the folder that deploy.py made of it."""
     model, folder = build("llama", **SIZES), tmp_path_factory.mktemp("deployed")
     flags = save(model, tmp_path_factory.mktemp("model"))
-    assert run_deploy(*flags, "--out", folder) == 0
+    deploy_and_keep_the_float_graph(folder, *flags)
     return model.double(), flags, folder
 
 
@@ -268,7 +279,7 @@ def test_other_kinds_of_model(case, tmp_path):
             [after(oracle, [START], ids[:, max(0, i - 3) : i + 1])[:, -1] for i in range(20)]
         )
     flags = save(convert(model) if case == "converted" else model, tmp_path / "model")
-    assert run_deploy(*flags, "--out", tmp_path / "out", *(["--window", 4] if case == "window" else [])) == 0
+    deploy_and_keep_the_float_graph(tmp_path / "out", *flags, *(["--window", 4] if case == "window" else []))
     decoder = decoder_of(tmp_path / "out", "float.onnx")
     assert_near(read(decoder, ids, [1, 7, 1, 1, 10]), expected, torch.float32)
     assert {x.shape[2] for x in decoder.cache} == {4 if case == "window" else 21}

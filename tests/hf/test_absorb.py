@@ -10,8 +10,8 @@ import torch
 import transformers as T
 
 from quiet_attention import convert, diagnostics, hf
-from quiet_attention.hf import _absorbed
-from quiet_attention.hf._storage import absorbed as absorbed_record
+from quiet_attention.hf._absorb import hooks
+from quiet_attention.hf._absorb import record as absorbed_record
 from tests.support.absorbed import START, after, in_steps, pair, text
 from tests.support.hf_models import CACHE, DECODER, DECODERS, build, with_extra_logit
 from tests.support.oracle import assert_near
@@ -268,7 +268,7 @@ def test_the_description_rebuilds_it():
     near(blank(text()).logits, after(stock, PREFIX, text()))
     assert torch.equal(blank(text(length=30)).logits, model(text(length=30)).logits)
 
-    _absorbed.release(blank)
+    hooks.release(blank)
     near(blank(text(length=30)).logits, stock(text(length=30)).logits)
     assert list(blank.state_dict()) == list(stock.state_dict())
 

@@ -107,7 +107,7 @@ class Multihead(_Subclassed):
             raise ValueError(f"{label(name, module)} cannot be reverted: nn.MultiheadAttention has no window")
 
     def undo(self, module: nn.Module) -> None:
-        compat.remove_pre_hook(module, _keep_forward)
+        compat.remove_hooks(module, _keep_forward)
         vars(module).pop("window", None)
         super().undo(module)
 

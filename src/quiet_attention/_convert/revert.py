@@ -2,8 +2,9 @@
 
 from torch import nn
 
+from .._core import compat
 from .._sinks import is_converted, settings_of
-from .._state_dict import remove_entry, remove_hooks
+from .._state_dict import check_entries, read_entry, remove_entry, write_entry
 from .apply import Integration, all_or_nothing
 from .find import CLEARED
 from .kinds import Kind
@@ -20,7 +21,7 @@ def revert_model(model: nn.Module, integration: Integration) -> None:
     with all_or_nothing(model):
         for module in model.modules():
             remove_entry(module)
-            remove_hooks(module)
+            compat.remove_hooks(module, write_entry, read_entry, check_entries)
             vars(module).pop(CLEARED, None)
         for module, kind in kinds.items():
             kind.undo(module)

@@ -286,11 +286,22 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
-    """Remove a forward pre-hook whose handle is gone, as it is from a copied or unpickled module."""
-    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
-        del module._forward_pre_hooks[key]
-        module._forward_pre_hooks_with_kwargs.pop(key, None)
+def remove_hooks(module: torch.nn.Module, *functions: Callable[..., Any]) -> None:
+    """Remove hooks of any kind whose handles are gone, as they are from a copied or unpickled module."""
+    for name in (
+        "_forward_pre_hooks",
+        "_forward_hooks",
+        "_state_dict_pre_hooks",
+        "_load_state_dict_pre_hooks",
+    ):
+        hooks = getattr(module, name)  # A hook for loading is inside a wrapper.
+        for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in functions]:
+            del hooks[key]
+            getattr(module, f"{name}_with_kwargs", {}).pop(key, None)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def is_composite(operator: Any) -> bool:

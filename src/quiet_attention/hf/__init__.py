@@ -12,8 +12,9 @@ except ModuleNotFoundError as error:
 from .. import _moved
 from .._core import patching as _patching
 from . import _converted, _patches  # noqa: F401
-from ._absorb.absorb import absorb
+from ._absorb import patches as _absorb_patches  # noqa: F401
 from ._absorb.attention import converted_or_absorbed
+from ._entry import absorb
 from ._export.export import export
 from ._export.sink_model.report import SinkModelReport
 from ._export.sink_model.sink_model import to_sink_model

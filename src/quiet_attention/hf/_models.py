@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from .._convert.names import class_scopes, codes
 from .._core import compat
@@ -122,12 +122,9 @@ def uninstall(part: nn.Module) -> list[PreTrainedConfig]:
             )
     stock = {module: stock_implementation(module) for module in configs}
     for module in part.modules():
-        for hook in (
-            _converted.still_quiet,
-            _converted.pass_on_output_attentions,
-            _bloom.bias_from_the_query,
-        ):
-            compat.remove_pre_hook(module, hook)
+        compat.remove_hooks(
+            module, _converted.still_quiet, _converted.pass_on_output_attentions, _bloom.bias_from_the_query
+        )
         if isinstance(tied := vars(module).get("_tied_weights_keys"), dict):
             pairs: Any = (
                 [x.replace(_NO_SINKS, "").replace(_NO_ENTRY, "") for x in pair] for pair in tied.items()
@@ -218,3 +215,13 @@ def _layer_needs_additive_masks(layer: nn.Module) -> bool:
             f"masks for {stock!r}: convert that model, and pick the layers with where"
         )
     return additive
+
+
+def find_tokenizer(source: str) -> Any:
+    """The tokenizer of the folder or Hub name that a model came from, or None."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except (OSError, ValueError):
+        return None
+    # Where there are no files, transformers may make up a tokenizer of special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None

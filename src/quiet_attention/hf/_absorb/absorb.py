@@ -3,32 +3,38 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from ..._convert.apply import all_or_nothing
+from ..._convert.apply import Integration, all_or_nothing
 from ..._convert.convert import convert_model
 from ..._convert.heads import has_builtin_sinks
 from ..._convert.request import Request
 from ..._core import events
 from ..._core.call import Call
-from ..._core.checks import check_integer
 from ..._core.distributed import is_dtensor
 from ..._sinks import is_converted, settings_of
 from ..._trace.model_state import full_precision, inspecting
 from ..._trace.stack import running_module
-from .. import _absorbed, _models, _rotary
-from .._absorbed import Absorbed, StoredKeys
-from .._rotary import Rotation
-from .._storage import absorbed as _record
-from .._storage.integration import HUGGING_FACE
+from .. import _models
+from . import freshness, hooks, record, rotary
 from . import prefix as _prefix
+from .rotary import Rotation
+from .stored import (
+    Absorbed,
+    NotPlaced,
+    StoredKeys,
+    absorbed_of,
+    attention_modules,
+    decoder_of,
+    relative_error,
+    rope_parameters,
+)
 
-_Model = TypeVar("_Model", bound=PreTrainedModel)
 _PROBE = 12  # The number of tokens in each of the probe's two rows.
 _FAR = 10**9 + 7  # A position that only exact rotary angles get right.
 
@@ -37,95 +43,49 @@ class _Refusal(Exception):
     """Why a model cannot be absorbed."""
 
 
-def absorb(
-    model: _Model,
-    prefix: Sequence[int] | Tensor | None = None,
-    *,
-    batches: Iterable[Any] | None = None,
-    window: int | None = None,
-) -> _Model:
-    """Take the attention sink out of a causal language model, in place, and return the model.
-
-    Each layer keeps the prefix's keys and values as constants, so the huge activations that lived on those
-    tokens are never computed. A row that begins with the prefix gives what it gave before, and any other
-    row has the prefix implied in front of it. `model.absorbed.prefix` holds the tokens.
-
-    Args:
-        model: A Hugging Face decoder, stock or converted, and not yet quantized. One that is absorbed
-            already keeps its prefix and its keys, and takes the new `window`.
-        prefix: Token ids. The default is the token that the model's tokenizer or its chat template puts
-            first, or a space if there is neither. Without a tokenizer it is the config's start token.
-        batches: Some text, as tensors of token ids or as dicts with `input_ids`. Tokens that still have
-            outliers there are added to the prefix. A row never needs to hold those.
-        window: Let each query see only the prefix and this many of the latest keys, its own included.
-            The cache then stops growing, and a rotary model can read and generate without end.
-
-    Raises:
-        ValueError: If the model would not give the same outputs on a probe. It is then unchanged.
-
-    Example:
-        >>> import torch, transformers
-        >>> from quiet_attention import hf
-        >>> sizes = dict(n_embd=8, n_layer=1, n_head=2, vocab_size=20, bos_token_id=1, eos_token_id=1)
-        >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
-        >>> stock = model(torch.tensor([[1, 5, 6, 7]])).logits
-        >>> hf.absorb(model).absorbed.prefix
-        (1,)
-        >>> torch.allclose(model(torch.tensor([[1, 5, 6, 7]])).logits, stock, atol=1e-6)
-        True
-    """
-    if not isinstance(model, PreTrainedModel):
-        wraps = isinstance(model, nn.Module) and any(isinstance(x, PreTrainedModel) for x in model.modules())
-        advice = "absorb before you wrap it" if wraps else "absorbing needs its config, masks and cache"
-        raise TypeError(f"model must be a transformers model, got {type(model).__name__}: {advice}")
-    if window is not None and (window := check_integer("window", window)) < 1:
-        raise ValueError(f"window must be at least 1, got {window}")
+def absorb_model(model: Any, integration: Integration, prefix: Any, batches: Any, window: int | None) -> None:
     tokens = None if prefix is None else _prefix.check(model, prefix)
-    with _transaction(model):
-        if (before := _absorbed.absorbed_of(model)) is not None:
+    with _transaction(model, integration):
+        if (before := absorbed_of(model)) is not None:
             is_same = tokens in (None, list(before.prefix), list(before.prefix[: before.given]))
             if batches is not None or not is_same:
                 raise _Refusal("it already is, with another prefix. Call quiet_attention.revert(model) first")
-            _change_window(model, before, window)
+            _change_window(model, integration, before, window)
         elif tokens is None and (first := _prefix.default(model)) is None:
-            _absorb(model, [0], 1, window)  # If the model cannot be absorbed at all, say that first.
+            _absorb(model, integration, [0], 1, window)  # If it cannot be absorbed at all, say that first.
             raise ValueError(f"prefix must be given, since {type(model).__name__} names no start token")
         else:
             tokens = tokens or [first]  # type: ignore[list-item]
             whole = tokens if batches is None else _prefix.extend(model, tokens, batches)
-            _absorb(model, whole, len(tokens), window)
-    return model
+            _absorb(model, integration, whole, len(tokens), window)
 
 
-def absorb_again(model: Any, stored: Any) -> None:
+def absorb_again(model: Any, integration: Integration, stored: Any) -> None:
     """Absorb a model as a saved record says that it once was."""
-    absorbed = _record.read(model, stored)
-    with _transaction(model):
-        _absorb(model, list(absorbed.prefix), absorbed.given, absorbed.window)
+    absorbed = record.read(model, stored)
+    with _transaction(model, integration):
+        _absorb(model, integration, list(absorbed.prefix), absorbed.given, absorbed.window)
 
 
 @contextlib.contextmanager
-def _transaction(model: PreTrainedModel) -> Iterator[None]:
+def _transaction(model: PreTrainedModel, integration: Integration) -> Iterator[None]:
     """Check the model before a change. Restore it after an error, and else update its saved record."""
+    precision = full_precision(_prefix.input_device(model))
     try:
         _check_structure(model)
-        with (
-            all_or_nothing(model),
-            full_precision(_prefix.input_device(model)),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
+        with all_or_nothing(model), precision, torch.inference_mode(False), torch.no_grad():
             yield
     except _Refusal as refusal:
         raise ValueError(f"{type(model).__name__} cannot be absorbed: {refusal}") from refusal.__cause__
-    HUGGING_FACE.install(model)
+    integration.install(model)
 
 
-def _change_window(model: Any, before: Absorbed, window: int | None) -> None:
+def _change_window(model: Any, integration: Integration, before: Absorbed, window: int | None) -> None:
     """Absorb again, and keep the stored tensors, since the model may have been trained around them."""
-    kept = {x: dict(x.get_submodule("sink_keys").named_buffers()) for x in _absorbed.attention_modules(model)}
-    _absorbed.release(model)
-    _absorb(model, list(before.prefix), before.given, window)
+    freshness.check(decoder_of(model, attention_modules(model)))
+    kept = {x: dict(x.get_submodule("sink_keys").named_buffers()) for x in attention_modules(model)}
+    hooks.release(model)
+    _absorb(model, integration, list(before.prefix), before.given, window)
     for module, buffers in kept.items():
         for name, buffer in buffers.items():
             module.get_submodule("sink_keys").register_buffer(name, buffer)
@@ -156,7 +116,9 @@ def _drop_unused_window(config: Any, calls: dict[nn.Module, Call]) -> None:
         config.sliding_window = None
 
 
-def _absorb(model: Any, prefix: list[int], given: int | None, window: int | None) -> None:
+def _absorb(
+    model: Any, integration: Integration, prefix: list[int], given: int | None, window: int | None
+) -> None:
     """Store the prefix's keys, and compare the model's outputs with those that it gave before."""
     text, size = _probe_text(model, prefix), len(prefix)
     whole = torch.cat([text.new_tensor(prefix).expand(len(text), -1), text], 1)
@@ -164,47 +126,49 @@ def _absorb(model: Any, prefix: list[int], given: int | None, window: int | None
     if expected.shape[:2] != whole.shape:  # A classifier's head pools the tokens, so compare below it.
         probed, (expected, _) = model.base_model, _forward(model.base_model, whole, use_cache=False)
 
-    _use_quiet_attention(model)
-    decoder = _absorbed.decoder_of(model, _absorbed.attention_modules(model))
+    _use_quiet_attention(model, integration)
+    decoder = decoder_of(model, attention_modules(model))
     calls = _attention_calls(model, whole)
     _check_layers(model, decoder, calls, whole[:1, :size])
     _drop_unused_window(model.config.get_text_config(), calls)
-    rotary = bool(_rotary.frequencies(decoder))
-    if rotary:
+    is_rotary = bool(rotary.frequencies(decoder))
+    if is_rotary:
         _check_long_texts(model, decoder, whole[:1, : size + 1], window)
-    rotations = _find_rotations(model, decoder, whole[:1, :1]) if rotary and window else {}
+    rotations = _find_rotations(model, decoder, whole[:1, :1]) if is_rotary and window else {}
 
-    keys = {}
+    keys, reach = {}, window  # The stock model and ours see the same keys for this many tokens of text.
     for module, call in calls.items():
         span = None if call.band.low is None else 1 - call.band.low
-        if span is not None and window is not None and span > window:
-            span = None  # The prefix stays right behind our narrower window, and so inside the layer's own.
-        key, value = (
-            x[0, :, :size].clone(memory_format=torch.contiguous_format) for x in (call.key, call.value)
-        )
+        if span is not None and reach is not None and window is not None and span > window:
+            if span <= size:
+                raise _Refusal(
+                    f"its sliding window of {span} keys cannot hold the prefix and a window beside it"
+                )
+            span, reach = None, min(reach, span - size)  # The prefix stays right behind our narrower window.
+        key, value = (x[0, :, :size].clone(memory_format=torch.contiguous_format) for x in call[1:3])
         keys[module] = StoredKeys(key, value, span, None if span else rotations.get(module))
-    end = None if rotary else getattr(decoder.config, "max_position_embeddings", None)
-    rope = _absorbed.rope_parameters(decoder.config.get_text_config())
-    _absorbed.attach(model, Absorbed(tuple(prefix), window, given, end, rope), keys)
+    end = None if is_rotary else getattr(decoder.config, "max_position_embeddings", None)
+    rope = rope_parameters(decoder.config.get_text_config())
+    hooks.attach(model, Absorbed(tuple(prefix), window, given, end, rope), keys)
     with _errors_as_refusals():
-        _absorbed.complete(model)
+        hooks.complete(model)
 
     # Probe the text alone, and then behind the part of the prefix that a row holds. That part's last token
     # gives the output of the whole prefix's last token.
-    text, for_text, given = text[:, :window], expected[:, size:][:, :window], given or size
+    text, for_text, given = text[:, :reach], expected[:, size:][:, :reach], given or size
     _probe(probed, text, for_text)
     for_prefix = torch.cat([expected[:, : given - 1], expected[:, size - 1 : size]], 1)
     _probe(probed, torch.cat([whole[:, :given], text], 1), torch.cat([for_prefix, for_text], 1))
 
 
-def _use_quiet_attention(model: Any) -> None:
+def _use_quiet_attention(model: Any, integration: Integration) -> None:
     """Convert a stock model without changing its outputs. A sink of -inf is ordinary softmax."""
     if any(is_converted(module) for module in model.modules()):
-        HUGGING_FACE.install(model)
+        integration.install(model)
         return
     try:
         has_sinks = all(map(has_builtin_sinks, filter(_models.uses_interface, model.modules())))
-        convert_model(model, HUGGING_FACE, Request(sink=None if has_sinks else -math.inf))
+        convert_model(model, integration, Request(sink=None if has_sinks else -math.inf))
     except ValueError as error:
         raise _Refusal(str(error)) from error
 
@@ -224,7 +188,7 @@ def _probe_text(model: Any, prefix: list[int]) -> Tensor:
 def _errors_as_refusals() -> Iterator[None]:
     try:
         yield
-    except _absorbed.NotPlaced:
+    except NotPlaced:
         raise _Refusal("its layers do not pass keywords down to its attention, which needs them") from None
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise _Refusal(f"a probe raised {type(error).__name__}: {error}") from error
@@ -264,7 +228,7 @@ def _check_layers(model: Any, decoder: Any, calls: dict[nn.Module, Call], prefix
     size, tolerance = prefix.shape[1], _tolerance(model)
     for call in calls.values():
         sees_ahead = call.mask is None and call.band.high != 0
-        if sees_ahead or _relative_error(*call.key[:, :, :size]) > tolerance:  # The probe's two rows differ.
+        if sees_ahead or relative_error(*call.key[:, :, :size]) > tolerance:  # The probe's two rows differ.
             raise _Refusal(
                 "it is an encoder, where the start token reads the text and so has no constant key"
             )
@@ -276,7 +240,7 @@ def _check_layers(model: Any, decoder: Any, calls: dict[nn.Module, Call], prefix
     if "position_ids" not in inspect.signature(decoder.forward).parameters:
         raise _Refusal("it takes no position_ids, so its positions cannot be moved behind the prefix")
     for module, alone in _attention_calls(model, prefix).items():
-        if _relative_error(alone.key, calls[module].key[:1, :, :size]) > tolerance:
+        if relative_error(alone.key, calls[module].key[:1, :, :size]) > tolerance:
             raise _Refusal(
                 "the prefix's keys depend on the rest of the batch, as they do when activations are "
                 "quantized: absorb first, then quantize"
@@ -289,13 +253,13 @@ def _check_long_texts(model: Any, decoder: Any, ids: Tensor, window: int | None)
     positions[0, -1] = 2 * getattr(decoder.config, "max_position_embeddings", 2**16)
     with inspecting(model):
         near = _attention_calls(model, ids)  # A short input resets the dynamic frequencies.
-        before = {name: x.clone() for name, x in _rotary.frequencies(decoder).items()}
+        before = {name: x.clone() for name, x in rotary.frequencies(decoder).items()}
         # Without a mask, transformers would take the jump in the positions for a new document.
         far = _attention_calls(model, ids, position_ids=positions, attention_mask=torch.ones_like(ids))
-        fixed = all(torch.equal(x, before[name]) for name, x in _rotary.frequencies(decoder).items())
+        fixed = all(torch.equal(x, before[name]) for name, x in rotary.frequencies(decoder).items())
     tokens = ids.shape[1] - 1
     error = max(
-        _relative_error(far[module].key[0, :, :tokens], x.key[0, :, :tokens]) for module, x in near.items()
+        relative_error(far[module].key[0, :, :tokens], x.key[0, :, :tokens]) for module, x in near.items()
     )
     if error > _tolerance(model) or not (fixed or (window is None and tokens == 1)):
         raise _Refusal(
@@ -308,16 +272,16 @@ def _find_rotations(model: Any, decoder: Any, token: Tensor) -> dict[nn.Module, 
     """How each layer rotates its queries. A lone token's query depends on its position in no other way."""
     far = torch.full_like(token, _FAR)
     before = _attention_calls(model, token, position_ids=torch.zeros_like(token))
-    _absorbed.use_exact_angles(decoder)
+    hooks.use_exact_angles(decoder)
     after = _attention_calls(model, token, position_ids=far)
-    angles = {name: _rotary.cos_sin(far.unsqueeze(1), x) for name, x in _rotary.frequencies(decoder).items()}
+    angles = {name: rotary.cos_sin(far.unsqueeze(1), x) for name, x in rotary.frequencies(decoder).items()}
     rotations = {}
     for module, call in before.items():
         start, end = (torch.cat([x.query, x.key], 1) for x in (call, after[module]))
-        errors: dict[Rotation | None, float] = {None: _relative_error(start, end)}
-        for rotation in _rotary.candidates(decoder, start.shape[-1]):
+        errors: dict[Rotation | None, float] = {None: relative_error(start, end)}
+        for rotation in rotary.candidates(decoder, start.shape[-1]):
             cos, sin = (x.to(start.device) for x in angles[rotation.frequencies])
-            errors[rotation] = _relative_error(rotation.apply(start, cos, sin), end)
+            errors[rotation] = relative_error(rotation.apply(start, cos, sin), end)
         rotations[module] = min(errors, key=errors.__getitem__)
         if not errors[rotations[module]] <= _tolerance(model):
             raise _Refusal(
@@ -340,19 +304,11 @@ def _probe(model: Any, text: Tensor, expected: Tensor) -> None:
             last, _ = _forward(model, ids[:, -1:], attention_mask=real, use_cache=True, **{name: cache})
             results[" from a cache"] = torch.cat([first[:, 2:], last], 1)
     for case, actual in results.items():
-        if not (error := _relative_error(actual, expected[:, : actual.shape[1]])) <= tolerance:
+        if not (error := relative_error(actual, expected[:, : actual.shape[1]])) <= tolerance:
             raise _Refusal(
                 f"on a probe{case}, its outputs moved by {error:.2g} of their size, where rounding explains "
                 f"{tolerance:.2g}. The prefix reaches the text by more than its keys and values"
             )
-
-
-def _relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The norm of the difference, over the norm of what was expected."""
-    actual, expected = actual.float(), expected.float()
-    expected_size = torch.linalg.vector_norm(expected.nan_to_num(0.0, 0.0, 0.0)).clamp(min=1e-30)
-    difference = torch.where(actual == expected, 0.0, actual - expected)  # Equal infinities cancel.
-    return float(torch.linalg.vector_norm(difference) / expected_size)
 
 
 def _tolerance(model: Any) -> float:

@@ -1,6 +1,5 @@
 """The attention of an absorbed layer: a converted layer's, with the prefix's stored keys as sink keys."""
 
-import math
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from ..._core import events
 from ..._core.distributed import local_heads
 from .._converted import converted_call
 from .._interface import LayerCall, attend
+from .freshness import FirstAttention
 
 
 def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -18,13 +18,13 @@ def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tenso
     placement: Any = kwargs.get("quiet_placement")
     if stored is None or isinstance(placement, str):  # A string says that the prefix itself is running.
         return attend(converted_call(module, *args, **kwargs))
+    if isinstance(placement, FirstAttention):
+        call = converted_call(module, *args, **kwargs)
+        placement.args = call.key[0], call.value[0]
+        raise placement
     if "read_index" in kwargs and placement.window is not None:  # This is continuous batching.
         kwargs["sliding_window"] = min(kwargs.get("sliding_window") or placement.window, placement.window)
     call = converted_call(module, *args, **kwargs)
-    is_plain = getattr(placement, "is_plain_step", False) and _is_plain(call)
-    if is_plain and (output := stored.plain_step(*call[:3], call.scale, placement)) is not None:
-        return output, None
-
     sink_keys, kv_heads = stored(call.query, placement), call.key.shape[1]
     if sink_keys.key.shape[1] != kv_heads:  # Tensor parallelism has split the heads.
         key, value = (local_heads(module, x[0], kv_heads)[None] for x in sink_keys[:2])
@@ -38,13 +38,6 @@ def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tenso
     call = call._replace(mask=mask, band=band, sink_keys=sink_keys)
     output, weights = (_attend_behind(call, idle), None) if idle else attend(call)
     return placement.fill_idle(output).contiguous(), weights
-
-
-def _is_plain(call: LayerCall) -> bool:
-    """Whether a decode step is ordinary attention over the prefix and the text."""
-    has_no_sink = not isinstance(call.sink, Tensor) and call.sink == -math.inf
-    has_no_option = call.backend == "auto" and not (call.needs_weights() or call.dropout)
-    return has_no_sink and has_no_option and call.mask is call.bias is call.packing is call.softcap is None
 
 
 def _attend_behind(call: LayerCall, idle_keys: int) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..._trace.batches import token_rows
 from ..._trace.model_state import inspecting
-from .._absorbed import LONGEST_FOUND
-from .._export import tokenizer as _tokenizer
+from .._models import find_tokenizer
+from .stored import LONGEST_FOUND
 
 _OUTLIER = 10.0  # A token is an outlier if its largest activation is this many times the median token's.
 _TRIED = 2  # Each round of the search tries this many of the commonest outlier tokens.
@@ -22,7 +22,7 @@ def default(model: Any) -> int | None:
     """The token that the model's own input begins with, or a space if it begins with the text."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tokenizer = _tokenizer.find(model.name_or_path) if model.name_or_path else None
+        tokenizer = find_tokenizer(model.name_or_path) if model.name_or_path else None
     holders = (model.config.get_text_config(), getattr(model, "generation_config", None))
     ids = [getattr(holder, name, None) for name in ("bos_token_id", "eos_token_id") for holder in holders]
     if tokenizer is not None:

@@ -11,7 +11,8 @@ from transformers import GraniteSWAForCausalLM, PreTrainedModel
 
 from ..._convert.heads import has_builtin_sinks
 from ..._sinks import is_converted
-from .._absorbed import is_absorbed
+from .._absorb.stored import is_absorbed
+from .._models import find_tokenizer
 from .._storage import record
 from . import folder as _folder
 from . import granite_swa as _granite_swa
@@ -81,7 +82,7 @@ def _check_arguments(model: object, path: object, tokenizer: object) -> None:
 
 
 def _original_tokenizer(model: Any) -> Any:
-    if (tokenizer := _tokenizer.find(model.name_or_path)) is None:
+    if (tokenizer := find_tokenizer(model.name_or_path)) is None:
         warnings.warn(
             f"the export has no tokenizer, as none could be loaded from {model.name_or_path!r}. "
             "Pass tokenizer=",

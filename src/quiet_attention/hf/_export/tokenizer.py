@@ -6,17 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
-
-
-def find(source: str) -> Any:
-    """The tokenizer of the folder or Hub name that a model came from, or None."""
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source)
-    except (OSError, ValueError):
-        return None
-    # Where there are no files, transformers may make up a tokenizer of special tokens alone.
-    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None
+from transformers import PreTrainedConfig
 
 
 def check_still_fits(tokenizer: Any, model: Any) -> None:

@@ -7,4 +7,4 @@ None changes anything for a model without quiet attention. Saved weights are mar
 refuses them, so a patch that misses its target in a new release leads to an error, not to ordinary softmax.
 """
 
-from . import diffusers, exporters, generation, peft, trainer, transformers  # noqa: F401
+from . import diffusers, peft, trainer, transformers  # noqa: F401

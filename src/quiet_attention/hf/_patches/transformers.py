@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..._core.patching import patch, require
+from ..._sinks import holds_converted
 from ..._state_dict import entries_of
 from .. import _converted
 from .._storage import adapters, checks, loading, marks, record, saving
@@ -38,6 +39,15 @@ def draft_config(original: Any) -> Any:
         record.erase(config)
         config._attn_implementation = "eager"
     return config
+
+
+@patch(
+    "transformers.generation.continuous_batching.continuous_api",
+    "ContinuousBatchingManager.switch_to_cb_friendly_attn",
+)
+def keep_quiet_attention(original: Any, model: Any) -> Any:
+    """Continuous batching would switch the model to one of transformers' own attention functions."""
+    return _converted.still_quiet(model, ()) if holds_converted(model) else original()
 
 
 def _set_output_attentions(config: PreTrainedConfig, value: bool) -> None:

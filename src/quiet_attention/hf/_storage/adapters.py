@@ -5,7 +5,7 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,10 @@ from transformers.utils import find_adapter_config_file
 
 from ..._convert.apply import all_or_nothing
 from ..._sinks import LearnedSinks, holds_converted
-from .. import _absorbed
+from .._absorb.absorb import absorb_again
+from .._absorb.stored import is_absorbed
 from . import loading, marks, record
+from .integration import HUGGING_FACE
 from .record import Record
 
 FILE = "adapter_config.json"
@@ -30,6 +32,10 @@ _DOWNLOAD_OPTIONS = ("cache_dir", "proxies", "token", "revision", "local_files_o
 _NOT_QUIET = (
     "these weights are of an adapter for a stock model, but the config that they are loaded under is "
     "of a quiet one: load them onto the stock model, or save the quiet adapter again"
+)
+_NOT_ABSORBED = (
+    "the adapter is of a model that was not absorbed, and would not reach this one's stored keys: "
+    "load it onto the stock model, merge it, and absorb the result"
 )
 _skip_marks: ContextVar[bool] = ContextVar("whether adapters' weights go without marks", default=False)
 
@@ -114,6 +120,8 @@ def weights_to_load(model: Any, config: Any, weights: Any, *, may_convert: bool 
         raise ValueError(_NOT_QUIET)
     # Weights of format 2 have no label, so their config's record stands in.
     stored = labels[0]["parts"][0]["record"] if labels else in_config
+    if stored is None and is_absorbed(model) and not _skip_marks.get():
+        raise ValueError(_NOT_ABSORBED)
     if stored is not None:
         saved, base = record.read(stored), base_of(model)
         if may_convert and not holds_converted(base):
@@ -147,7 +155,7 @@ def check_unlabelled(model: Any, config: Any, stored: Any, *, may_convert: bool 
     if stored is None and in_config is not None and in_config["format_version"] < 3:
         raise ValueError(_NOT_QUIET)
     if stored and (saved := record.read(stored)).version < 3:
-        is_converted_by_adapter = in_config is not None or not holds_converted(model)
+        is_converted_by_adapter = in_config is not None or not holds_converted(model) or is_absorbed(model)
         _match_base(base_of(model), saved, may_convert=may_convert and saved.absorbed is None)
         if is_converted_by_adapter:  # A model that its user converted goes on taking stock adapters.
             setattr(config, LOADED, stored)
@@ -166,29 +174,23 @@ def _match_base(model: nn.Module, saved: Record, *, may_convert: bool) -> None:
                 )
 
 
-def prepare(model: nn.Module, config: Any, others: list[Any], absorb: Callable[[Any, Any], Any]) -> None:
-    """Get a base model and a config ready for peft to add the adapter. `others` are the configs on it.
-
-    `absorb` absorbs a model as a record says. It is passed in, since its own file imports this package.
-    """
+def prepare(model: nn.Module, config: Any, others: list[Any]) -> None:
+    """Get a base model and a config ready for peft to add the adapter. `others` are the configs on it."""
     if (stored := getattr(config, LOADED, None)) is not None:
         saved = record.read(stored)
         with all_or_nothing(model):
             # Converting would change what other adapters compute. An adapter holds no absorbed keys.
-            if saved.absorbed is not None and not others and not _absorbed.is_absorbed(model):
+            if saved.absorbed is not None and not others and not is_absorbed(model):
                 _match_base(model, saved._replace(absorbed=None), may_convert=True)
-                absorb(model, saved.absorbed)
+                absorb_again(model, HUGGING_FACE, saved.absorbed)
             _match_base(model, saved, may_convert=not others)
         return
     if hasattr(config, LOADED) and any(getattr(x, LOADED, None) for x in others):
         raise ValueError(
             "the adapter is of a stock model, but this one holds a quiet adapter: use two models"
         )
-    if hasattr(config, LOADED) and _absorbed.is_absorbed(model):
-        raise ValueError(
-            "the adapter is of a model that was not absorbed, and would not reach this one's stored keys: "
-            "load it onto the stock model, merge it, and absorb the result"
-        )
+    if hasattr(config, LOADED) and is_absorbed(model):
+        raise ValueError(_NOT_ABSORBED)
     if not config.inference_mode:
         _train_sinks(model, config)
 

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 from ..._convert.apply import Integration
 from ..._convert.kinds import Kind, repr_with_sink
 from ..._sinks import Settings, is_converted
-from .. import _absorbed, _bloom, _models
+from .. import _bloom, _models
+from .._absorb.hooks import release
 from . import record
 
 
@@ -62,7 +63,7 @@ class _HuggingFace(Integration):
 
     def uninstall(self, model: nn.Module) -> None:
         configs = _models.uninstall(model)
-        _absorbed.release(model)
+        release(model)
         for config in configs:
             record.erase(config)
         record.update_diffusers(model)

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar, overload
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..._convert.apply import Entry, all_or_nothing, apply, weight_like
+from ..._convert.apply import Entry, all_or_nothing, apply
 from ..._convert.convert import convert_model
 from ..._convert.heads import has_builtin_sinks
 from ..._convert.request import Request
 from ..._sinks import LearnedSinks, holds_converted, settings_of
-from .. import _absorbed, _models
-from . import absorbed as absorbed_record
+from .. import _models
+from .._absorb.record import rebuild
+from .._absorb.stored import is_absorbed
 from . import checks, record
 from .integration import HUGGING_FACE
 from .record import Record
@@ -129,10 +129,8 @@ def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
         except ValueError as error:
             raise ValueError(f"the saved {record.KEY}.modules does not fit the model: {error}") from error
         for part, saved in records.items():
-            if saved.absorbed is not None and not _absorbed.is_absorbed(part):
-                absorbed_record.rebuild(part, saved.absorbed)
-                for module in _absorbed.attention_modules(part):
-                    module.get_submodule("sink_keys").to(weight_like(module, torch.empty(0)))
+            if saved.absorbed is not None and not is_absorbed(part):
+                rebuild(part, saved.absorbed)
                 HUGGING_FACE.install(model)  # This writes the prefix into the configs' records.
 
 

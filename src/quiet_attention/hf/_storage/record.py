@@ -15,8 +15,8 @@ from ..._core import fields
 from ..._core.checks import BACKENDS
 from ..._core.fields import BOOLEAN, OBJECT, Field, integer, list_of, one_of
 from ..._sinks import LearnedSinks, Settings, is_converted, learns_sink, settings_of
-from .. import _absorbed, _bloom, _models
-from . import absorbed as absorbed_record
+from .. import _bloom, _models
+from .._absorb import record as absorbed_record
 
 KEY = "quiet_attention"
 VERSION = 4
@@ -76,8 +76,8 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
     record: dict[str, Any] = {"format_version": VERSION, "modules": entries}
     if (implementation := stock_implementation(model)) in _STOCK_IMPLEMENTATIONS:
         record["implementation"] = implementation
-    if _absorbed.absorbed_of(model) is not None:
-        record["absorbed"] = absorbed_record.describe(model)
+    if (absorbed := absorbed_record.describe(model)) is not None:
+        record["absorbed"] = absorbed
     return record
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ...._trace.batches import token_rows
-from ..._absorbed import Absorbed, without_prefix
+from ..._absorb.stored import Absorbed, without_prefix
 
 _FEWEST_TOKENS, _MOST_TOKENS = 64, 4096
 _MOST_ROWS = 64

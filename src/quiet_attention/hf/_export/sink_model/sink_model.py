@@ -7,7 +7,7 @@ import torch
 from transformers import GraniteSWAForCausalLM, PreTrainedModel
 
 from ...._trace.model_state import full_precision
-from ..._absorbed import Absorbed, absorbed_of
+from ..._absorb.stored import Absorbed, absorbed_of
 from .. import granite_swa as _granite_swa
 from .. import stock as _stock
 from .fit import fit

@@ -6,10 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._convert.apply import weight_like
 from ..._core.fields import OBJECT, Field, check, damaged, integer, list_of, one_of
-from .. import _absorbed, _rotary
-from .._absorbed import Absorbed, StoredKeys
-from .._rotary import Rotation
+from . import hooks, rotary
+from .rotary import Rotation
+from .stored import (
+    Absorbed,
+    StoredKeys,
+    absorbed_of,
+    attention_modules,
+    decoder_of,
+    given_in_format_2,
+    rope_parameters,
+)
 
 _PATH = "quiet_attention.absorbed"
 
@@ -17,7 +26,7 @@ _PATH = "quiet_attention.absorbed"
 def describe(model: nn.Module) -> dict[str, Any] | None:
     """The absorbed state as JSON, with shapes in place of tensors. None if the model is not absorbed."""
     layers = [x for x in model.modules() if isinstance(x, StoredKeys)]
-    if not layers or (absorbed := _absorbed.absorbed_of(model)) is None:
+    if not layers or (absorbed := absorbed_of(model)) is None:
         return None
     states = layers[-1]._buffers.get("states")
     return {
@@ -53,7 +62,7 @@ def read(model: Any, stored: Any) -> Absorbed:
     }
     if isinstance(stored, dict) and "start_token" in stored:  # This is format 2.
         check(_PATH, stored, {**table, "start_token": integer(0).or_null()})
-        given, rope = _absorbed.given_in_format_2(stored["prefix"], stored["start_token"]), None
+        given, rope = given_in_format_2(stored["prefix"], stored["start_token"]), None
     else:
         table |= {
             "given": Field(
@@ -64,7 +73,7 @@ def read(model: Any, stored: Any) -> Absorbed:
         }
         check(_PATH, stored, table)
         given, rope = stored["given"], stored["rope_parameters"]
-    current = _absorbed.rope_parameters(config)
+    current = rope_parameters(config)
     if rope is not None and not _agrees(rope, json.loads(current or "null")):
         raise ValueError(
             f"rope_parameters must be those that the absorbed keys were computed with, {rope}, got "
@@ -75,8 +84,8 @@ def read(model: Any, stored: Any) -> Absorbed:
 
 def rebuild(model: nn.Module, stored: Any) -> None:
     """Give a converted model the structure that `describe` gave, with zeros for a checkpoint to replace."""
-    modules = _absorbed.attention_modules(model)
-    decoder = _absorbed.decoder_of(model, modules)
+    modules = attention_modules(model)
+    decoder = decoder_of(model, modules)
     absorbed, shape = read(decoder, stored), _shape(3, 1, stored)
     if len(stored["layers"]) != len(modules):
         raise damaged(f"{_PATH}.layers", f"must have {len(modules)} items, got {len(stored['layers'])}")
@@ -84,7 +93,7 @@ def rebuild(model: nn.Module, stored: Any) -> None:
     for number, (module, layer) in enumerate(zip(modules, stored["layers"], strict=True)):
 
         def is_known(rotation: Any, layer: Any = layer) -> bool:
-            return rotation in [x._asdict() for x in _rotary.candidates(decoder, layer["key"][2])]
+            return rotation in [x._asdict() for x in rotary.candidates(decoder, layer["key"][2])]
 
         table = {
             "key": shape,
@@ -100,11 +109,11 @@ def rebuild(model: nn.Module, stored: Any) -> None:
         )
     # Format 2 has no window in its layers, but a rotary model's window gives each a span or a rotation.
     fits_window = "given" in stored or any(x.span or x.rotation for x in keys.values())
-    if absorbed.window and _rotary.frequencies(decoder) and not fits_window:
+    if absorbed.window and rotary.frequencies(decoder) and not fits_window:
         raise damaged(f"{_PATH}.window", "is set, but the layers were absorbed without one")
     if stored.get("states") is not None:
         keys[modules[-1]].register_buffer("states", torch.zeros(stored["states"]))
-    _absorbed.attach(model, absorbed, keys)
+    hooks.attach(model, absorbed, {x: own.to(weight_like(x, torch.empty(0))) for x, own in keys.items()})
 
 
 def _shape(length: int, axis: int, stored: Any) -> Field:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..._core import compat, events
+from ..._core import compat
 from ..._core.band import Band, combine
-from .. import _masks, _rotary
+from .. import _masks
 from . import cache as _cache
+from . import rotary
 from . import rows as _rows
 from .cache import Start
 from .rows import Rows
@@ -66,7 +67,6 @@ class Placement(NamedTuple):
     # By type of layer, two flags (B, 1, L, P) for each query and stored key: whether the user's 4-D mask has
     # a column for that key, and whether it shows it.
     prefix_masks: dict[str, tuple[Tensor, Tensor]] | None = None
-    is_plain_step: bool = False  # Whether `StoredKeys.plain_step` may run this decode step.
 
     def restrict(
         self, mask: Tensor | None, band: Band, query: Tensor, keys: int, packed: bool, may_slice: bool
@@ -127,24 +127,85 @@ class Placement(NamedTuple):
         return active[:, None, None]
 
 
+class _Input(NamedTuple):
+    """What a pass's arguments say of its tokens. The tensors are (B or 1, L), but for `slots`, (L,)."""
+
+    cached: Any
+    soft: int
+    slots: Tensor
+    masks: dict[str, Tensor | None]
+    before: Start
+    rows: Rows
+    is_packed: bool
+
+
 def place(decoder: Any, tokens: Tensor, cache: Any, uses_cache: bool, kwargs: dict[str, Any]) -> Placement:
     """Read the decoder's arguments, and change `kwargs` to match. `tokens` are its ids or embeddings."""
-    absorbed, soft = decoder.absorbed, kwargs.pop(SOFT, 0)
-    prefix_length, length = len(absorbed.prefix), tokens.shape[1]
+    absorbed, stored = decoder.absorbed, len(decoder.absorbed.prefix)
     if cache is not None and not isinstance(cache, Cache):
         # This is continuous batching, whose prompts had the prefix taken off as they were added.
-        return _at_positions(decoder, kwargs["position_ids"] + prefix_length, None)
+        return _at_positions(decoder, kwargs["position_ids"] + stored, None)
+    given = _read_input(tokens, cache, uses_cache, kwargs)
+    cached, soft, slots, masks, before, rows, _ = given
 
-    # Find the padding and the documents.
+    # For each token, count the tokens of its document that are the prefix, and the slots in front of those.
+    count, leading = rows.if_continuing(before.held), rows.if_continuing(before.stop - before.held - soft)
+    if rows.begins is not None:
+        leading = leading + rows.document_sum(rows.begins * slots)
+    is_decode_step = tokens.shape[1] == 1 and before.ready is not None and cached >= before.ready
+    if not is_decode_step:
+        prefix, matches, count = _find_prefix(decoder, tokens, rows, count)
+        idle = prefix
+        if rows.real is not None:
+            padding = ~rows.real & (rows.rank >= 0) & (rows.rank < count.clamp(min=1))
+            idle, leading = prefix | padding, leading + rows.document_sum(padding)
+
+    placement, gaps, is_late = _number(decoder, given, cache, kwargs.get("position_ids"), count, leading)
+    faults: dict[str, Tensor] = {}  # By the message to raise, flags (B, L) for the tokens that are at fault.
+    if absorbed.window is None and not soft and (mask := _main_mask(masks)) is not None and mask.ndim == 4:
+        prefix_masks, faults[_WEIGHTED_PREFIX] = _read_prefix_masks(
+            masks, rows, slots, leading, count, stored
+        )
+        placement = placement._replace(prefix_masks=prefix_masks)
+    if is_decode_step:
+        for message, flags in faults.items():
+            refuse(flags, message, may_sync=False)
+        _fit_cache(cache, placement, gaps, None)
+        return placement
+
+    # The last token that stands for the prefix takes the state of the prefix's last token.
+    state_index = torch.where(rows.rank < count - 1, rows.rank.clamp(0, stored - 1), stored - 1)
+    start = before.after(idle, prefix, slots)
+    placement = placement._replace(start=start, idle=idle, prefix=prefix, state_index=state_index)
+    faults[PARTIAL_PREFIX.format(list(absorbed.prefix[: absorbed.given]))] = prefix & ~matches
+    faults[_LATE_POSITIONS] = prefix & is_late
+    faults[_PACKED_CACHE] = (before.held < 0).expand_as(prefix)
+    return _finish(decoder, placement, given, cache, faults, gaps, kwargs)
+
+
+def _read_input(tokens: Tensor, cache: Any, uses_cache: bool, kwargs: dict[str, Any]) -> _Input:
+    """Find the padding and the documents."""
+    soft, length = kwargs.pop(SOFT, 0), tokens.shape[1]
     cached: Any = 0 if cache is None else _cache.cached_length(cache)
-    is_static = isinstance(cached, Tensor)
-    slots = torch.arange(length, device=tokens.device) + (cached.to(tokens.device) if is_static else cached)
+    slots = torch.arange(length, device=tokens.device) + (
+        cached.to(tokens.device) if isinstance(cached, Tensor) else cached
+    )
     position_ids, offsets = (
         None if kwargs.get(name) is None else kwargs[name].to(slots.device)
         for name in ("position_ids", "cu_seq_lens_q")
     )
     masks = _rows.plain_masks(kwargs.get("attention_mask"))
-    mask = masks.get("full_attention", next(iter(masks.values()), None))
+    mask = _main_mask(masks)
+    if (
+        mask is not None
+        and not isinstance(cached, Tensor)
+        and mask.ndim == 2
+        and not compat.exporting()
+        and mask.shape[1] < cached + length
+    ):
+        raise ValueError(
+            f"attention_mask must cover all {cached + length} tokens so far, got {mask.shape[1]}"
+        )
     # With no mask and no cache, transformers takes a jump in the positions for a new document. They also
     # jump behind a soft prompt, so there we pass a mask.
     jumps_split = kwargs.get("attention_mask") is None and not uses_cache
@@ -153,69 +214,64 @@ def place(decoder: Any, tokens: Tensor, cache: Any, uses_cache: bool, kwargs: di
     begins = _rows.document_starts(offsets, position_ids if jumps_split and not soft else None, length)
     before = _cache.load_start(cache, cached, soft, tokens)
     rows = _rows.read_mask(mask, slots, begins, before, soft)
+    return _Input(cached, soft, slots, masks, before, rows, begins is not None)
 
-    # For each token, count the tokens of its document that are the prefix, and the slots in front of those.
-    prefix_tokens = rows.if_continuing(before.held)
-    leading = rows.if_continuing(before.stop - before.held - soft)
-    if rows.begins is not None:
-        leading = leading + rows.document_sum(rows.begins * slots)
-    is_decode_step = length == 1 and before.ready is not None and cached >= before.ready
-    if not is_decode_step:
-        prefix, matches, prefix_tokens = _find_prefix(decoder, tokens, rows, prefix_tokens)
-        idle = prefix
+
+def _main_mask(masks: dict[str, Tensor | None]) -> Tensor | None:
+    return masks.get("full_attention", next(iter(masks.values()), None))
+
+
+def _number(
+    decoder: Any, given: _Input, cache: Any, position_ids: Tensor | None, count: Tensor, leading: Tensor
+) -> tuple[Placement, Tensor | None, Any]:
+    """Number the text from the end of the stored prefix.
+
+    The second result counts, for each token, the hidden keys between it and the first real key of its row.
+    The third says where `position_ids` run ahead of the tokens.
+    """
+    (cached, soft, slots, _, before, rows, _), stored = given, len(decoder.absorbed.prefix)
+    unpadded = numbers = rows.rank + soft
+    if position_ids is not None:  # They may count the padding in front, which would move the text away.
+        position_ids = position_ids.to(slots.device)
+        numbers = position_ids - (position_ids - unpadded).clamp(min=0).minimum(leading)
+    positions = (numbers + stored - (count * (rows.rank >= 0) if soft else count)).clamp(min=0)
+    gaps = None
+    if decoder.absorbed.window is not None and (soft or rows.real is not None):
+        gaps = slots - unpadded + (count if soft else -leading)
         if rows.real is not None:
-            padding = ~rows.real & (rows.rank >= 0) & (rows.rank < prefix_tokens.clamp(min=1))
-            idle, leading = prefix | padding, leading + rows.document_sum(padding)
+            gaps = (gaps + (~rows.real).long()) * ((rows.rank > count) | rows.real).long()
+    length = slots.shape[0]
+    keys = sum(cache.get_mask_sizes(length, 0)) if isinstance(cached, Tensor) else cached + length
+    placement = _at_positions(decoder, positions, stored + keys)
+    return (
+        placement._replace(cached=cached, soft=soft, start=before, has_gaps=gaps is not None),
+        gaps,
+        numbers != unpadded,
+    )
 
-    # Number the text from the end of the stored prefix. If `position_ids` count the padding in front of a
-    # document, take that off, or the text would stand too far from the prefix.
-    unpadded = given = rows.rank + soft
-    if position_ids is not None:
-        given = position_ids - (position_ids - unpadded).clamp(min=0).minimum(leading)
-    shift = prefix_length - (prefix_tokens * (rows.rank >= 0) if soft else prefix_tokens)
-    positions = (given + shift).clamp(min=0)
-    gaps = None  # For each token, the hidden keys that lie between it and the first real key of its row.
-    if absorbed.window is not None and (soft or rows.real is not None):
-        gaps = slots - unpadded + (prefix_tokens if soft else -leading)
-        if rows.real is not None:
-            gaps = (gaps + ~rows.real) * ((rows.rank > prefix_tokens) | rows.real)
-    keys = sum(cache.get_mask_sizes(length, 0)) if cache is not None and is_static else cached + length
-    placement = _at_positions(decoder, positions, prefix_length + keys)
-    placement = placement._replace(cached=cached, soft=soft, start=before, has_gaps=gaps is not None)
 
-    faults: dict[str, Tensor] = {}  # By the message to raise, flags (B, L) for the tokens that are at fault.
-    if absorbed.window is None and not soft and mask is not None and mask.ndim == 4:
-        prefix_masks, is_weighted = _read_prefix_masks(
-            masks, rows, slots, leading, prefix_tokens, prefix_length
-        )
-        placement, faults[_WEIGHTED_PREFIX] = placement._replace(prefix_masks=prefix_masks), is_weighted
-    if is_decode_step:
-        for message, flags in faults.items():
-            refuse(flags, message, may_sync=False)
-        _fit_cache(cache, placement, gaps, None)
-        if absorbed.window is not None or before.skip is None or compat.eager_modes() is None:
-            return placement
-        is_observed = events.subscribers or compat.function_modes()
-        return placement._replace(is_plain_step=not (is_observed or torch.is_grad_enabled()))
-
-    # The last token that stands for the prefix takes the state of the prefix's last token.
-    last = prefix_length - 1
-    state_index = torch.where(rows.rank < prefix_tokens - 1, rows.rank.clamp(0, last), last)
-    start = before.after(idle, prefix, slots)
-    placement = placement._replace(start=start, idle=idle, prefix=prefix, state_index=state_index)
-    faults[PARTIAL_PREFIX.format(list(absorbed.prefix[: absorbed.given]))] = prefix & ~matches
-    faults[_LATE_POSITIONS] = prefix & (given != unpadded)
-    faults[_PACKED_CACHE] = (before.held < 0).expand_as(prefix)
+def _finish(
+    decoder: Any,
+    placement: Placement,
+    given: _Input,
+    cache: Any,
+    faults: dict[str, Tensor],
+    gaps: Any,
+    kwargs: Any,
+) -> Placement:
+    """Report the faults of a pass that may hold the prefix. A prompt may wait for the device to do so."""
+    (cached, soft, slots, masks, before, rows, packed), absorbed = given, decoder.absorbed
+    idle, prefix, offsets, most_gaps = placement.idle, placement.prefix, kwargs.get("cu_seq_lens_q"), None
+    assert idle is not None and prefix is not None
     if before.ready is None:  # Otherwise this model is known to have filled the cache.
-        is_stock = _cache.begins_with(cache, decoder._quiet_last[0].value[0, 0], mask)
+        is_stock = _cache.begins_with(cache, decoder._quiet_last[0].value[0, 0], _main_mask(masks))
         if is_stock is not None:
             faults[_STOCK_CACHE] = (is_stock.to(slots.device) & (before.held == 0)).expand_as(prefix)
-
-    # Report the faults. A prompt may synchronize with the device to do so, and a decode step may not.
-    is_prompt = length > 1 or (isinstance(cached, int) and (cached <= soft or before.ready is not None))
-    packed, most_gaps = begins is not None, None
+    is_prompt = slots.shape[0] > 1 or (
+        isinstance(cached, int) and (cached <= soft or before.ready is not None)
+    )
     if is_prompt and compat.readable(idle) and not compat.transforming():
-        whole = absorbed.given or prefix_length
+        whole = absorbed.given or len(absorbed.prefix)
         placement, has_several, most_gaps = _read_on_host(placement, rows, whole, faults, gaps)
         # Attention takes offsets as packing even if they hold one document, so its prefix is split off too.
         packed = packed and (has_several or offsets is not None) and placement.prefix is not None
@@ -228,12 +284,13 @@ def place(decoder: Any, tokens: Tensor, cache: Any, uses_cache: bool, kwargs: di
     _fit_cache(cache, placement, gaps, most_gaps)
     if not packed:
         return placement
-
-    # Make each packed document's prefix a document of its own. The text begins at `prefix_length`, so with
-    # the prefix one position later, transformers sees a jump between the two.
+    # Make each packed document's prefix a document of its own. The text begins behind the stored prefix, so
+    # with the prefix one position later than that, transformers sees a jump between the two.
     if offsets is not None and kwargs.get("cu_seq_lens_k") is not None:
-        kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _rows.split_documents(offsets, idle[0])
-    return placement._replace(positions=positions.masked_fill(prefix, prefix_length + 1))
+        kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _rows.split_documents(
+            offsets.to(idle.device), idle[0]
+        )
+    return placement._replace(positions=placement.positions.masked_fill(prefix, len(absorbed.prefix) + 1))
 
 
 def _at_positions(decoder: Any, positions: Tensor, most_keys: int | None) -> Placement:
@@ -241,7 +298,7 @@ def _at_positions(decoder: Any, positions: Tensor, most_keys: int | None) -> Pla
     absorbed, rotations = decoder.absorbed, {}
     for name in decoder._quiet_frequencies:
         back = (len(absorbed.prefix) + (absorbed.window or 0) - 1 - positions).clamp(max=0)
-        rotations[name] = _rotary.cos_sin(back.unsqueeze(1), decoder.get_buffer(name))
+        rotations[name] = rotary.cos_sin(back.unsqueeze(1), decoder.get_buffer(name))
     return Placement(positions, most_keys, rotations, absorbed.window)
 
 
@@ -261,10 +318,12 @@ def _find_prefix(decoder: Any, tokens: Tensor, rows: Rows, in_cache: Tensor) -> 
         matches = tokens == expected[index]
     else:
         embeddings = decoder.get_input_embeddings()(expected[None])[0].detach()
-        matches = (tokens == embeddings.to(tokens.device, tokens.dtype)[index]).all(2)
+        embeddings = embeddings.to(tokens.device, tokens.dtype)[index]
+        # The caller's may have been rounded to half precision on the way.
+        matches = ((tokens - embeddings).abs() <= embeddings.abs() / 128 + 1e-7).all(2)
     in_reach = index == rows.rank if rows.real is None else (index == rows.rank) & rows.real
     matches = matches & in_reach
-    count = (rows.document_sum(matches & (rows.rank == 0)) + in_cache > 0) * (absorbed.given or 1)
+    count = (rows.document_sum(matches & (rows.rank == 0)) + in_cache > 0).long() * (absorbed.given or 1)
     if absorbed.given is None:
         count = torch.where(rows.document_sum(matches) + in_cache == len(ids), len(ids), count)
     return in_reach & (rows.rank < count), matches, count
@@ -314,7 +373,7 @@ def _read_on_host(
         "has prefix": start.held != 0,
         "packed cache": start.held < 0,
         "stop": start.stop,
-        "negated stop": -start.stop,
+        "rows differ": start.stop != start.stop[:1],
         "ready": start.stop + (start.held < whole),
         "several": zero if rows.begins is None else rows.begins[:, 1:].sum(1),
         "gaps": zero if gaps is None else gaps,
@@ -324,7 +383,7 @@ def _read_on_host(
     for message in faults:
         if most[message]:
             raise ValueError(message)
-    rows_agree = most["stop"] == -most["negated stop"] and not placement.soft and not most["packed cache"]
+    rows_agree = not (most["rows differ"] or placement.soft or most["packed cache"])
     skip = 0 if not most["has prefix"] else most["stop"] if rows_agree else None
     start = start._replace(ready=None if most["packed cache"] else most["ready"], skip=skip)
     if not most["idle"]:

@@ -1,14 +1,14 @@
-"""Generation, caches and soft prompts. All but one of these patches serve absorbed models."""
+"""The patches that only absorbed models need: generation, caches, soft prompts, loading and exporting."""
 
 from typing import Any
 
-import torch
+from transformers import Cache
 
 from ..._core.patching import patch
-from ..._sinks import holds_converted
-from .. import _absorbed, _converted
-from .._placement import cache as _cache
-from .._placement.placement import SOFT
+from . import cache as _cache
+from . import hooks
+from .placement import SOFT
+from .stored import absorbed_of, without_prefix
 
 _CACHES = "transformers.cache_utils"
 _BATCHING = "transformers.generation.continuous_batching.continuous_api"
@@ -18,7 +18,7 @@ _BATCHING = "transformers.generation.continuous_batching.continuous_api"
 def prepare_cache(original: Any, self: Any, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     """Bound the cache to an absorbed model's window, before assisted generation tells it to keep its past."""
     result = original()
-    if (absorbed := _absorbed.absorbed_of(self)) is not None and absorbed.window is not None:
+    if (absorbed := absorbed_of(self)) is not None and absorbed.window is not None:
         cache: Any = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
         _cache.limit_to_window(cache, absorbed.window)
         if generation_config.is_assistant and hasattr(cache, "activate_past_recording"):
@@ -26,21 +26,12 @@ def prepare_cache(original: Any, self: Any, generation_config: Any, model_kwargs
     return result
 
 
-@patch(_BATCHING, "ContinuousBatchingManager.switch_to_cb_friendly_attn")
-def keep_quiet_attention(original: Any, model: Any) -> None:
-    """Continuous batching would switch the model to one of transformers' own attention functions."""
-    if holds_converted(model):
-        _converted.still_quiet(model, ())
-    else:
-        original()
-
-
 @patch(_BATCHING, "ContinuousBatchingManager.add_request")
 def add_request(original: Any, self: Any, input_ids: Any) -> Any:
     """A paged cache cannot say which of its slots are the prefix's, so the prompt goes in without them."""
-    if (absorbed := _absorbed.absorbed_of(self.model)) is None:
+    if (absorbed := absorbed_of(self.model)) is None:
         return original()
-    if not (text := _absorbed.without_prefix(absorbed, input_ids)):
+    if not (text := without_prefix(absorbed, input_ids)):
         raise ValueError(f"input_ids must hold a token after the absorbed prefix, got {input_ids}")
     return original(input_ids=text)
 
@@ -70,7 +61,7 @@ def repeat_rows(original: Any, self: Any, repeats: int) -> None:
 def count_soft_tokens(original: Any, self: Any, peft_config: Any, kwargs: dict[str, Any]) -> None:
     """An absorbed model looks for its prefix behind the soft prompt that peft puts in front of each row."""
     original()
-    if _absorbed.absorbed_of(self) is not None:
+    if absorbed_of(self) is not None:
         kwargs[SOFT] = peft_config.num_virtual_tokens
 
 
@@ -78,8 +69,15 @@ def count_soft_tokens(original: Any, self: Any, peft_config: Any, kwargs: dict[s
 def compute_prefix_states(original: Any) -> Any:
     """Format 2 lacks the prefix's final states, which are best computed before anyone quantizes the model."""
     loaded = original()
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    # A sharded model may not be able to run yet, so it computes them at the first call that needs them.
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        _absorbed.complete(model)
+    hooks.complete(loaded[0] if isinstance(loaded, tuple) else loaded)
     return loaded
+
+
+@patch("transformers.exporters.utils", "prepare_for_export")
+def export_plain_cache(original: Any, model: Any, inputs: Any) -> Any:
+    """The exporters make inputs of all of a cache's attributes, and a graph must take its tensors alone."""
+    if (absorbed := absorbed_of(model)) is not None:
+        for name, value in list(inputs.items()):
+            if isinstance(value, Cache):
+                inputs[name] = _cache.plain_copy(value, model.config, absorbed.window is not None)
+    return original()
