@@ -185,7 +185,7 @@ def test_a_modules_buffers_and_hooks_can_be_edited():
     hooks = [lambda module, args: args[0] + 1, lambda module, args: args[0] * 5]
     for hook in hooks:
         module.register_forward_pre_hook(hook)
-    compat.remove_pre_hook(module, hooks[0])
+    compat.remove_hooks(module, hooks[0])
     assert module(x).item() == 5
 
 

@@ -148,10 +148,9 @@ def test_the_window_is_no_part_of_a_stock_config():
 
 def test_another_window_keeps_the_keys_that_the_model_was_trained_around():
     _, model = pair("llama", PREFIX, num_hidden_layers=1)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.mul_(1.3)
     ids = torch.cat([torch.tensor([PREFIX]), text(1)], 1)
+    model(ids, labels=ids).loss.backward()
+    torch.optim.Adam(model.parameters(), lr=0.1).step()
     expected, last = model(ids).logits.double(), model(ids[:, -3:]).logits[:, -1].double()
     near(hf.absorb(model, window=3)(ids).logits[:, -1], last)
     near(hf.absorb(model, PREFIX)(ids).logits, expected)
