@@ -14,7 +14,7 @@ from ._modules import QuietAttention, Softmax1
 from ._sinks import LearnedSinks, sink_parameters
 from ._softmax import log_softmax1, softmax1
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "KVCache",
     "LearnedSinks",

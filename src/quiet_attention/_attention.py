@@ -1,33 +1,20 @@
-"""The attention functions. Each call is checked by `prepare` and then run by `dispatch`."""
-
-from __future__ import annotations  # torch 2.9 cannot compile the unions in a nested signature
+"""The attention functions. Each packs its arguments into a `RawCall`, which `_backends.attend` runs."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._backends import dispatch
-from ._cache import KVCache, Step
-from ._cached_step import attend_cached, split_padding
+from ._backends import attend
+from ._cache import KVCache
+from ._cached_step import attend_cached, step_of
 from ._core import compat, events
-from ._core.call import SinkKeys
-from ._core.checks import (
-    Backend,
-    Sink,
-    Window,
-    accumulation_dtype,
-    check_attention_sink,
-    check_device,
-    check_floating,
-)
-from ._core.distributed import is_dtensor, map_shards
+from ._core.call import sink_keys_of
+from ._core.checks import Backend, Sink, Window, check_attention_sink, check_device, check_floating
+from ._core.distributed import is_dtensor
 from ._core.events import Event
-from ._core.nested import is_nested, map_sequences
-from ._core.options import Options
-from ._core.packing import Packing, make_packing
-from ._core.prepare import prepare
+from ._core.options import Options, RawCall
+from ._core.packing import make_packing
 
 
 def quiet_attention(
@@ -82,64 +69,10 @@ def quiet_attention(
         tensor([0.5000, 0.6667, 0.7500])
     """
     options = Options(dropout_p, is_causal, scale, enable_gqa, window, softcap, backend)
-    sink_keys = None if sink_key is None and sink_value is None else SinkKeys(sink_key, sink_value)  # type: ignore[arg-type]
-    if cache is None:
-        return prepare_and_dispatch(query, key, value, attn_mask, sink, options, query_offset, sink_keys)
-    mask, padding, stands_alone = split_padding(attn_mask, query)
-    step = Step(query, key, value, mask, padding, sink, sink_keys, options, query_offset, stands_alone)
-    return attend_cached(cache, step)[0]
-
-
-def prepare_and_dispatch(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    sink: Sink,
-    options: Options,
-    query_offset: int | None = None,
-    sink_keys: SinkKeys | None = None,
-    packing: Packing | None = None,
-) -> Tensor:
-    """What every attention entry point calls. Unlike them, it takes `SinkKeys` with a query or a mask."""
-    for tensor in (query, key, value):
-        # The first test is quick, and rules out both kinds for an ordinary tensor.
-        if (type(tensor) is not Tensor or tensor.is_nested) and (is_dtensor(tensor) or is_nested(tensor)):
-            return _for_dtensors_or_nested(query, key, value, mask, sink, options, query_offset, sink_keys)
-    call, checked = prepare(query, key, value, mask, sink, options, query_offset, sink_keys, packing)
-    output = dispatch(call, options.backend, checked)
-    leading = checked.leading_shape
-    return output if len(leading) == 2 else output.reshape(*leading, *output.shape[2:])
-
-
-def _for_dtensors_or_nested(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    sink: Sink,
-    options: Options,
-    query_offset: int | None,
-    sink_keys: SinkKeys | None,
-) -> Tensor:
-    """Attend with plain tensors: this rank's shard of DTensors, or each sequence of nested tensors."""
-    sink_key, sink_value, sink_query, sink_mask = sink_keys or (None,) * 4
-    if sink_query is not None or sink_mask is not None:
-        raise ValueError(
-            "sink keys with a query or a mask of their own need plain tensors, got DTensors or nested ones"
-        )
-
-    def attention(query: Any, key: Any, value: Any, mask: Any, sink: Any, *sink_kv: Any) -> Tensor:
-        local_keys = None if sink_keys is None else SinkKeys(*sink_kv)
-        return prepare_and_dispatch(query, key, value, mask, sink, options, query_offset, local_keys)
-
-    if is_dtensor(query) or is_dtensor(key) or is_dtensor(value):
-        return map_shards(attention, query, key, value, mask, sink, options.enable_gqa, sink_key, sink_value)
-    if mask is not None:
-        raise ValueError(f"attn_mask must be None with nested inputs, got {type(mask).__name__}")
-    return map_sequences(
-        lambda q, k, v: attention(q, k, v, None, sink, sink_key, sink_value), query, key, value
+    raw = RawCall(
+        query, key, value, attn_mask, sink, options, query_offset, sink_keys_of(sink_key, sink_value)
     )
+    return attend(raw) if cache is None else attend_cached(cache, step_of(raw))[0]
 
 
 def quiet_varlen_attention(
@@ -189,13 +122,11 @@ def quiet_varlen_attention(
             raise ValueError(f"{name} must have shape (tokens, heads, width), got {tuple(tensor.shape)}")
         if is_dtensor(tensor):
             raise TypeError(f"{name} must be a plain tensor, got a DTensor; pass its to_local()")
-    packing = make_packing(cu_seq_q, cu_seq_k, max_q, max_k, query.shape[0], key.shape[0], query.device)
+    packing = make_packing(cu_seq_q, cu_seq_k, (query.shape[0], key.shape[0], max_q, max_k), query.device)
     options = Options(0.0, is_causal, scale, enable_gqa, window, None, backend)
-    sink_keys = None if sink_key is None and sink_value is None else SinkKeys(sink_key, sink_value)  # type: ignore[arg-type]
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
-    return (
-        prepare_and_dispatch(q, k, v, None, sink, options, 0, sink_keys, packing).squeeze(0).transpose(0, 1)
-    )
+    raw = RawCall(q, k, v, None, sink, options, 0, sink_keys_of(sink_key, sink_value), packing)
+    return attend(raw).squeeze(0).transpose(0, 1)
 
 
 def apply_sink(output: Tensor, lse: Tensor, sink: Sink = 0.0) -> Tensor:
@@ -224,7 +155,7 @@ def apply_sink(output: Tensor, lse: Tensor, sink: Sink = 0.0) -> Tensor:
             "output and lse must have shapes (..., H, L, Ev) and (..., H, L), "
             f"got {tuple(output.shape)} and {tuple(lse.shape)}"
         )
-    if lse.dtype != accumulation_dtype(lse.dtype):
+    if lse.itemsize < 4:
         raise TypeError(
             f"lse must be float32 or float64, as rounding it changes the sink's share, got {lse.dtype}"
         )
@@ -233,15 +164,13 @@ def apply_sink(output: Tensor, lse: Tensor, sink: Sink = 0.0) -> Tensor:
             "output needs a gradient but lse carries none, so the gradients of query and key would be wrong: "
             "use quiet_attention or a kernel whose lse is differentiable, or run under torch.no_grad()"
         )
-    dtype = torch.promote_types(output.dtype, lse.dtype)
-    sink = check_attention_sink(sink, lse.shape, output.device, dtype)
+    lse = lse.to(torch.promote_types(output.dtype, lse.dtype))
+    sink = check_attention_sink(sink, lse.shape, output.device, lse.dtype)
     if isinstance(sink, Tensor) and sink.ndim > 0:
         sink = sink.flatten() if lse.ndim == 1 else sink[:, None] if sink.ndim == 1 else sink
     if events.wanted():
-        return events.publish(
-            lambda: Event("apply_sink", sink, _rescale(output, lse.to(dtype), sink), None, output)
-        )
-    return _rescale(output, lse.to(dtype), sink)
+        return events.publish(lambda: Event("apply_sink", sink, _rescale(output, lse, sink), None, output))
+    return _rescale(output, lse, sink)
 
 
 def _carries_gradient(lse: Tensor) -> bool:

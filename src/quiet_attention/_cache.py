@@ -8,36 +8,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._backends import attend_with_weights, dispatch
+from ._backends import attend, attend_with_weights
 from ._core import compat
 from ._core.band import to_additive
-from ._core.call import SinkKeys
-from ._core.checks import Sink, check_integer, check_window
+from ._core.checks import autocast_to, check_integer, check_window
 from ._core.module_masks import merged_mask
-from ._core.options import Options, dtype_after_autocast
+from ._core.options import RawCall
 from ._core.prepare import prepare
 
 _MIN_SPARE = 16  # A new buffer has at least this many free positions.
-_ROLLBACK = (
-    16  # A key is dropped this many tokens after it leaves the window, so that a draft can be cropped.
-)
+_ROLLBACK = 16  # A key is dropped this many tokens after it leaves the window, so a draft can be cropped.
 CACHES: "weakref.WeakValueDictionary[int, KVCache]" = weakref.WeakValueDictionary()  # Each is under its id.
 
 
 class Step(NamedTuple):
-    """The arguments of one call with a cache. The tensors come first."""
+    """A call on the new tokens alone. The columns of its mask are all the tokens so far."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None  # Its columns are all the tokens so far.
+    raw: RawCall
     padding: Tensor | None  # It is (N, new tokens) or (N, all so far), and additive. The cache remembers it.
-    sink: Sink
-    sink_keys: SinkKeys | None
-    options: Options
-    query_offset: int | None
     mask_has_padding: bool = False  # The mask stands alone, without the padding that is remembered.
     need_weights: bool = False
+
+
+def attend_uncached(raw: RawCall, need_weights: bool) -> list[Tensor]:
+    """The output, and then the weights if they are needed."""
+    if not need_weights:
+        return [attend(raw)]
+    output, weights = attend_with_weights(prepare(raw)[0], raw.options.backend)
+    return [output, weights.to(output.dtype)]
 
 
 class Held(NamedTuple):
@@ -129,11 +127,8 @@ class KVCache:
         return f"KVCache(length={self._length})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "length": self._length,
-            "_held": self._held and self._held.copied(0),
-            "lookback": self._lookback,
-        }
+        held = self._held and self._held.copied(0)
+        return {"length": self._length, "_held": held, "lookback": self._lookback}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         KVCache.__init__(self)
@@ -172,29 +167,24 @@ class KVCache:
     def _needs_autograd(self, step: Step) -> bool:
         if compat.forward_mode() or compat.transforming():
             return True
-        tensors = (*step[:6], *(step.sink_keys or ()))
+        tensors = (*step.raw[:5], step.padding, *(step.raw.sink_keys or ()))
         return torch.is_grad_enabled() and (self._has_gradients or any(map(compat.needs_grad, tensors)))
 
     def _attend(self, step: Step) -> list[Tensor]:
         """The output, and the weights if the step needs them. After an error the cache is as it was."""
-        query, key, value, mask, padding, sink, sink_keys, options, *_ = step
+        query, key, value, mask, sink, options, _, sink_keys, _ = step.raw
         lookback = (check_window(options.window) or (None,))[0]
-        if (autocast := compat.autocast_dtype(key.device)) is not None:
-            key, value = (x.to(dtype_after_autocast(x, autocast)) for x in (key, value))
+        autocast = compat.autocast_dtype(key.device)
+        key, value = autocast_to(key, autocast), autocast_to(value, autocast)
         self._check_step(step, key, value, lookback)
         new, dropped, is_tracked = key.shape[-2], self._dropped(), self._needs_autograd(step)
-        held = self._appended(key, value, padding, is_tracked or compat.tracing())
+        held = self._appended(key, value, step.padding, is_tracked or compat.tracing())
         mask = None if mask is None else mask[..., dropped:]
         if held.padding is not None and not step.mask_has_padding:
             mask = merged_mask(None if mask is None else to_additive(mask, query.dtype), held.padding)
         key, value = held.keys_and_values()
-        call, checked = prepare(query, key, value, mask, sink, options, self._length - dropped, sink_keys)
-        if step.need_weights:
-            output, weights = attend_with_weights(call, options.backend)
-            results = [output, F.pad(weights.to(output.dtype), (dropped, 0))]
-        else:
-            output, leading = dispatch(call, options.backend, checked), checked.leading_shape
-            results = [output if len(leading) == 2 else output.reshape(*leading, *output.shape[2:])]
+        raw = RawCall(query, key, value, mask, sink, options, self._length - dropped, sink_keys)
+        output, *weights = attend_uncached(raw, step.need_weights)
 
         if lookback is not None and held.stop - held.start > lookback + _ROLLBACK:
             held = held.narrowed(held.stop - lookback - _ROLLBACK, held.stop)
@@ -202,32 +192,29 @@ class KVCache:
             held = held.copied(max((held.stop - held.start) // 2, _MIN_SPARE))  # Growing by half is cheap.
         self._length, self._held, self._lookback = self._length + new, held, lookback
         self._has_gradients = any(x.requires_grad for x in held.buffers)
-        return results
+        return [output, *(F.pad(x, (dropped, 0)) for x in weights)]
 
     def _check_step(self, step: Step, key: Tensor, value: Tensor, lookback: int | None) -> None:
         new, total = key.shape[-2], self._length + key.shape[-2]
-        if step.query_offset is not None and step.query_offset != self._length:
+        offset, mask = step.raw.query_offset, step.raw.mask
+        if offset is not None and offset != self._length:
             raise ValueError(
-                f"query_offset must be None or the cache's length {self._length}, got {step.query_offset!r}"
+                f"query_offset must be None or the cache's length {self._length}, got {offset!r}"
             )
-        if step.mask is not None and step.mask.shape[-1:] != (total,):
+        if mask is not None and mask.shape[-1:] != (total,):
             raise ValueError(
-                f"attn_mask must cover the {total} tokens so far, got {tuple(step.mask.shape)}: pass the new "
+                f"attn_mask must cover the {total} tokens so far, got {tuple(mask.shape)}: pass the new "
                 "tokens alone, with is_causal=True in place of a causal mask"
             )
-        if step.padding is not None and step.padding.shape[1] not in (new, total):
-            raise ValueError(
-                f"key_padding_mask must cover {new} new tokens or all {total}, got {step.padding.shape[1]}"
-            )
+        if step.padding is not None and (given := step.padding.shape[1]) not in (new, total):
+            raise ValueError(f"key_padding_mask must cover {new} new tokens or all {total}, got {given}")
         if not compat.tracing() and compat.in_backward():
             raise ValueError(
                 "cache would take this step's tokens twice, as gradient checkpointing is running it again: "
                 "pass no cache to a checkpointed call"
             )
         if self._held is not None and (was := _layout(*self._held.buffers)) != (now := _layout(key, value)):
-            raise ValueError(
-                f"cache was filled with (batch size, heads, width, dtype, device) = {was}, got {now}"
-            )
+            raise ValueError(f"cache holds (batch size, heads, width, dtype, device) = {was}, got {now}")
         if not self._has_keys_before(self._length, lookback):
             raise ValueError(f"cache has dropped {self._dropped()} keys, which a wider window now needs")
 

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from ._convert.example_run import ExampleRun
-from ._convert.find import find_attention
+from ._convert.find import Finder
 from ._convert.question import label
 from ._convert.reading import Reading
+from ._core.checks import check_module
 from ._entry import integration_for
 from ._model_cache import ModelCache, model_cache_of, this_thread
 from ._modules import QuietAttention
@@ -39,8 +40,7 @@ def decoding(model: nn.Module) -> Iterator[ModelCache]:
         >>> cache.length, torch.allclose(step, layer(x, is_causal=True)[4:], atol=1e-6)
         (5, True)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_module("model", model)
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}
     attentions: list[nn.Module] = [x for x in names if isinstance(x, QuietAttention)]
     _check_attention(model, names, attentions)
@@ -56,14 +56,12 @@ def decoding(model: nn.Module) -> Iterator[ModelCache]:
 
 
 def _check_attention(model: nn.Module, names: dict[nn.Module, str], attentions: list[nn.Module]) -> None:
-    found = find_attention(model, integration_for(model), (), ExampleRun())[0]
+    found = Finder(model, integration_for(model), (), ExampleRun()).found
     for module in (x for x in names if x not in attentions):
         # To leave out a module that may not be attention is how a user tells `convert` that it is none.
-        is_excused = (
-            module in found and found[module].doubt and settings_of(module) and not has_attention_name(module)
-        )
+        is_doubtful = module in found and found[module].doubt and not has_attention_name(module)
         calls_ours = Reading(module, names).names & {"quiet_attention", "quiet_varlen_attention"}
-        if calls_ours or (module in found and not is_excused):
+        if calls_ours or (module in found and not (is_doubtful and settings_of(module))):
             raise ValueError(
                 f"model must attend by QuietAttention alone, got {label(names[module], module)}, which would "
                 "have no cache. Convert an nn.MultiheadAttention, and give your own block a KVCache. If that "

@@ -10,10 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from torch import nn
 
 from ._convert.apply import Integration
-from ._convert.convert import Where, convert_model
+from ._convert.convert import Where, convert_model, revert_model
 from ._convert.request import Request
-from ._convert.revert import revert_model
-from ._core.checks import Backend, Sink, check_backend, check_flag
+from ._core.checks import Backend, Sink, check_backend, check_flag, check_module
 from ._core.patching import REPEAT, patch
 from ._sinks import LearnedSinks, check_module_sink, is_converted
 from ._trace.batches import Batch
@@ -100,8 +99,7 @@ def revert(model: _Model) -> _Model:
         >>> type(revert(attention)).__name__, "sinks.weight" in attention.state_dict()
         ('MultiheadAttention', False)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_module("model", model)
     revert_model(model, integration_for(model))
     return model
 
@@ -121,7 +119,8 @@ def integration_for(model: nn.Module) -> Integration:
 @patch("transformers.trainer", "Trainer.__init__")
 def _import_hf(original: Any, model: Any) -> Any:
     """Converting a plain PyTorch module does not import `hf`, but training and saving need its patches."""
-    if "quiet_attention.hf" in sys.modules or not _holds_quiet_attention(model):
+    may_need = isinstance(model, nn.Module) and "quiet_attention.hf" not in sys.modules
+    if not (may_need and any(is_converted(x) or isinstance(x, LearnedSinks) for x in model.modules())):
         return original()
     from . import hf  # noqa: F401
 
@@ -133,11 +132,6 @@ def _import_hf(original: Any, model: Any) -> Any:
 @patch("diffusers.models.modeling_utils", "ModelMixin.save_pretrained")
 def _import_hf_before_saving(original: Any, self: Any) -> Any:
     return _import_hf(original, self)
-
-
-def _holds_quiet_attention(model: object) -> bool:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return any(is_converted(x) or isinstance(x, LearnedSinks) for x in modules)
 
 
 def _request(sink: Any, learn_sink: bool, backend: Backend, has_example: bool) -> Request:
@@ -155,22 +149,17 @@ def _request(sink: Any, learn_sink: bool, backend: Backend, has_example: bool) -
             'sink="auto" needs learn_sink=True, since a state dict holds no fixed sink and could not be '
             "loaded again, got learn_sink=False. To keep the sinks fixed, freeze sink_parameters(model)"
         )
-    return Request(
-        None if sink is _ZERO or fits else check_module_sink(sink, None),
-        fits,
-        None if learn_sink is _FALSE else learn_sink,
-        None if backend is _AUTO else backend,
-    )
+    sink = None if sink is _ZERO or fits else check_module_sink(sink, None)
+    learns = None if learn_sink is _FALSE else learn_sink
+    return Request(sink, fits, learns, None if backend is _AUTO else backend)
 
 
-def _check_arguments(model: object, where: object, blocks: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+def _check_arguments(model: nn.Module, where: object, blocks: Any) -> None:
+    check_module("model", model)
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of (name, module), got {where!r}")
-    if not isinstance(blocks, (tuple, list)) or not all(
-        isinstance(block, type) and issubclass(block, nn.Module) for block in blocks
-    ):
+    is_list = isinstance(blocks, (tuple, list))
+    if not (is_list and all(isinstance(x, type) and issubclass(x, nn.Module) for x in blocks)):
         raise TypeError(f"blocks must be a tuple of nn.Module classes, such as (Attention,), got {blocks!r}")
     for block in blocks:
         if not any(isinstance(module, block) for module in model.modules()):

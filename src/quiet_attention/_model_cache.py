@@ -109,9 +109,8 @@ class ModelCache:
             self._memories[module] = _Memory(given, [*given, *(x.contiguous() for x in project())])
             return self._memories[module].reordered[2:]
         given, reordered = self._memories[module]
-        for argument, x, *known in zip(
-            ("key", "value", "key_padding_mask"), inputs, given, reordered[:3], strict=True
-        ):
+        arguments = "key", "value", "key_padding_mask"
+        for argument, x, *known in zip(arguments, inputs, given, reordered[:3], strict=True):
             if x is not None and not _is_among(x, known, f"{self._names[module]} {argument}"):
                 raise ValueError(
                     f"{argument} of {self._names[module]} must be the memory's from the first step, or the "

@@ -6,33 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._attention import prepare_and_dispatch
-from ._backends import attend_with_weights
-from ._cache import KVCache, Step
+from ._cache import KVCache, Step, attend_uncached
 from ._cached_step import attend_cached
-from ._core import compat, position_bias
+from ._core import checks, compat, position_bias
 from ._core.call import SinkKeys
-from ._core.checks import (
-    Backend,
-    Sink,
-    Window,
-    check_backend,
-    check_device,
-    check_flag,
-    check_floating,
-    check_integer,
-    check_probability,
-    check_window,
-)
+from ._core.checks import Backend, Sink, Window, check_backend, check_flag, check_integer, check_window
 from ._core.module_masks import additive_mask, additive_padding, merged_mask, resolve_causality
-from ._core.options import Options
-from ._core.prepare import prepare
+from ._core.options import Options, RawCall
 from ._model_cache import ModelCache, model_cache_of
 from ._sinks import LearnedSinks, Settings, add_learned_sinks, check_module_sink, current_sink, learns_sink
 from ._softmax import softmax1
 from ._state_dict import entry_name, update_entry
 
 _STATICALLY_QUANTIZED_LINEAR = "torch.ao.nn.quantized.modules.linear"
+_NOT_SELF_ATTENTION = (
+    "cache serves self-attention, got a key that is not the query. Pass is_causal=True if they are the same "
+    "tokens, and no cache for cross-attention"
+)
 
 
 def _refuse_scripting(module: nn.Module) -> NoReturn:
@@ -118,23 +108,12 @@ class QuietAttention(nn.MultiheadAttention):
                 raise ValueError(f"{name} must be positive, got {size}")
         if embed_dim % num_heads != 0:
             raise ValueError(f"num_heads must divide embed_dim, got {num_heads} and {embed_dim}")
-        check_probability("dropout", 0.0 if dropout is False else dropout)
+        checks.check_probability("dropout", 0.0 if dropout is False else dropout)
         check_flag("learn_sink", learn_sink)
         check_backend(backend)
         sink, window = check_module_sink(sink, num_heads), check_window(window)
-        super().__init__(
-            embed_dim,
-            num_heads,
-            dropout,
-            bias,
-            add_bias_kv,
-            add_zero_attn,
-            kdim,
-            vdim,
-            batch_first,
-            device,
-            dtype,
-        )
+        stock = embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first
+        super().__init__(*stock, device, dtype)
         self.window, self._quiet = window, Settings(sink, backend)
         if learn_sink:
             add_learned_sinks(self, num_heads, sink, self.out_proj.weight)
@@ -197,10 +176,8 @@ class QuietAttention(nn.MultiheadAttention):
         self._reset_parameters()
 
     def extra_repr(self) -> str:
-        sink = "learned" if learns_sink(self) else self.sink
-        return (
-            f"{self.embed_dim}, {self.num_heads}, sink={sink}, window={self.window}, backend={self.backend!r}"
-        )
+        sizes, sink = f"{self.embed_dim}, {self.num_heads}", "learned" if learns_sink(self) else self.sink
+        return f"{sizes}, sink={sink}, window={self.window}, backend={self.backend!r}"
 
     def forward(
         self,
@@ -237,98 +214,82 @@ class QuietAttention(nn.MultiheadAttention):
         """
         self._check_wrappers(query)
         for name, tensor in (("query", query), ("key", key), ("value", value)):
-            check_floating(name, tensor)
+            checks.check_floating(name, tensor)
         if query.is_nested or key.is_nested or value.is_nested:
-            if not (query is key is value and self.batch_first and key_padding_mask is None):
-                raise ValueError(
-                    "a nested query needs self-attention, batch_first=True and no key_padding_mask"
-                )
-            if cache is not None:
-                raise ValueError("cache needs padded inputs and a key_padding_mask, got a nested query")
-            return self._forward_nested(
-                query, need_weights, attn_mask, average_attn_weights, is_causal, query_offset=query_offset
-            )
+            if not (query is key is value and self.batch_first and key_padding_mask is cache is None):
+                raise ValueError("a nested query needs self-attention, batch_first, and no padding or cache")
+            options = need_weights, attn_mask, average_attn_weights, is_causal
+            return self._forward_nested(query, *options, query_offset=query_offset)
         self._check_inputs(query, key, value)
-        is_causal = (
-            bool(is_causal) if is_causal in (None, 0, 1) else is_causal
-        )  # The stock module takes these.
+        is_causal = bool(is_causal) if is_causal in (None, 0, 1) else is_causal  # As the stock module does.
         check_flag("is_causal", is_causal)
         batched, model_cache = query.ndim == 3, model_cache_of(self) if cache is None else None
         if model_cache is not None and not _is_self_attention(query, key):
             if query_offset is None and (is_causal or self.window is not None):
                 raise ValueError("to decode, cross-attention with is_causal or a window needs query_offset")
-            q, k, v, padding = self._read_memory(model_cache, query, key, value, key_padding_mask)
+            heads, padding = self._read_memory(model_cache, query, key, value, key_padding_mask)
         else:
-            q, k, v = self._project(query, key, value)
+            heads = q, k, _ = self._project(query, key, value)
             if model_cache is not None:
                 is_bounded = is_causal or attn_mask is not None or (self.window or (0, None))[1] == 0
                 cache = model_cache._for_self_attention(self, q.shape[2], is_bounded)
             elif cache is not None and not (is_causal or _is_self_attention(query, key)):
-                raise ValueError(
-                    "cache serves self-attention, got a key that is not the query. Pass is_causal=True if "
-                    "they are the same tokens, and no cache for cross-attention"
-                )
+                raise ValueError(_NOT_SELF_ATTENTION)
             padding = additive_padding(key_padding_mask, k, k.shape[2] if cache is None else None, batched)
-        if q.shape[0] != k.shape[0]:
-            raise ValueError(f"query and key must have one batch size, got {q.shape[0]} and {k.shape[0]}")
 
-        before = vars(cache).copy() if isinstance(cache, KVCache) and not compat.tracing() else None
-        try:
-            step = self._step(q, k, v, attn_mask, padding, is_causal, query_offset, need_weights, cache)
-            output, *weights = _attend(step) if cache is None else attend_cached(cache, step, self)
-            output = output.transpose(1, 2) if self.batch_first or not batched else output.permute(2, 0, 1, 3)
-            output = self.out_proj(output.flatten(2) if batched else output.flatten(2).squeeze(0))
-        except BaseException:
-            if before is not None:
-                vars(cache).update(before)
-            raise
+        raw = self._raw_call(heads, attn_mask, is_causal, query_offset, cache)
+        output, weights = self._attend(Step(raw, padding, False, need_weights), cache, batched)
         if not need_weights:
             return output, None
         shown = (weights[0] if self.add_zero_attn else weights[0][..., :-1]).contiguous()
         shown = shown.mean(1) if average_attn_weights else shown
         return output, shown if batched else shown.squeeze(0)
 
-    def _step(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        attn_mask: Tensor | None,
-        padding: Tensor | None,
-        is_causal: bool,
-        offset: int | None,
-        need_weights: bool,
-        cache: KVCache | None,
-    ) -> Step:
+    def _raw_call(
+        self, heads: list[Tensor], attn_mask: Tensor | None, is_causal: bool, offset: int | None, cache: Any
+    ) -> RawCall:
         """The attention call for these projections, with this module's sinks and options."""
+        q, k, v = heads
+        if q.shape[0] != k.shape[0]:
+            raise ValueError(f"query and key must have one batch size, got {q.shape[0]} and {k.shape[0]}")
         is_causal, offset = resolve_causality(q, k, attn_mask, is_causal, offset)
         keys, position = (k.shape[2], offset) if cache is None else (None, getattr(cache, "length", 0))
         mask = additive_mask(attn_mask, q, keys, is_causal, position)
-        is_bias = attn_mask is not None and not (is_causal and attn_mask.ndim == 2)
-        if self._quiet.bias_is_unchecked and attn_mask is not None and is_bias:
+        if self._quiet.bias_is_unchecked and attn_mask is not None and (attn_mask.ndim > 2 or not is_causal):
             position_bias.check_once(self, attn_mask, attn_mask.shape[-2], attn_mask.shape[-1], is_causal)
         dropout_p, sink_keys = float(self.dropout) if self.training else 0.0, None
         options = Options(dropout_p, is_causal, window=check_window(self.window), backend=self.backend)
         if self.bias_k is not None and self.bias_v is not None:  # No mask or window hides this key.
             bias_k, bias_v = (x.to(q.dtype).view(self.num_heads, 1, -1) for x in (self.bias_k, self.bias_v))
             sink_keys = SinkKeys(bias_k, bias_v)
-        return Step(
-            q, k, v, mask, padding, current_sink(self, q), sink_keys, options, offset, False, need_weights
-        )
+        return RawCall(q, k, v, mask, current_sink(self, q), options, offset, sink_keys)
+
+    def _attend(self, step: Step, cache: KVCache | None, batched: bool) -> tuple[Tensor, list[Tensor]]:
+        """The projected output, and the weights if they are needed. After an error the cache is as it was."""
+        before = vars(cache).copy() if isinstance(cache, KVCache) and not compat.tracing() else None
+        try:
+            if cache is None:
+                raw = step.raw._replace(mask=merged_mask(step.raw.mask, step.padding))
+                output, *weights = attend_uncached(raw, step.need_weights)
+            else:
+                output, *weights = attend_cached(cache, step, self)
+            output = output.transpose(1, 2) if self.batch_first or not batched else output.permute(2, 0, 1, 3)
+            return self.out_proj(output.flatten(2) if batched else output.flatten(2).squeeze(0)), weights
+        except BaseException:
+            if before is not None:
+                vars(cache).update(before)
+            raise
 
     def _read_memory(
         self, model_cache: ModelCache, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None
-    ) -> tuple[Any, ...]:
+    ) -> tuple[list[Tensor], Tensor | None]:
         """The query's projection, and the keys, values and padding that the cache holds for the memory."""
-        inputs = [
-            x[None] if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1) for x in (key, value)
-        ]
-        (q,) = self._project(query)
-        padding = additive_padding(padding, inputs[0].to(q.dtype), inputs[0].shape[1], key.ndim == 3)
-        padding, k, v = model_cache._for_cross_attention(
-            self, [*inputs, padding], lambda: self._project(query, key, value)[1:]
-        )
-        return q, k, v, padding
+        batch = 0 if self.batch_first else 1
+        memory = [x[None] if x.ndim == 2 else x.transpose(0, batch) for x in (key, value)]
+        (q,), project = self._project(query), lambda: self._project(query, key, value)[1:]
+        padding = additive_padding(padding, memory[0].to(q.dtype), memory[0].shape[1], key.ndim == 3)
+        padding, k, v = model_cache._for_cross_attention(self, [*memory, padding], project)
+        return [q, k, v], padding
 
     def _forward_nested(self, nested: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """Pad a nested input, which `nn.TransformerEncoder` passes in inference, and nest the output."""
@@ -368,14 +329,12 @@ class QuietAttention(nn.MultiheadAttention):
                     f"{name} must have width {width} and, like the other inputs, "
                     f"3 dimensions or 2 when unbatched, got {tuple(x.shape)}"
                 )
-            check_device(name, x, weight.device)
+            checks.check_device(name, x, weight.device)
             if x.dtype != weight.dtype and compat.autocast_dtype(x.device) is None:
                 raise TypeError(f"{name} must be {weight.dtype} like the module's weights, got {x.dtype}")
         if key.shape[:-1] != value.shape[:-1]:
-            raise ValueError(
-                "key and value must have one batch size and one length, "
-                f"got {tuple(key.shape)} and {tuple(value.shape)}"
-            )
+            got = f"{tuple(key.shape)} and {tuple(value.shape)}"
+            raise ValueError(f"key and value must have one batch size and one length, got {got}")
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         """The heads of the query, and of the key and the value if they are given."""
@@ -400,13 +359,3 @@ class QuietAttention(nn.MultiheadAttention):
 
 def _is_self_attention(query: Tensor, key: Tensor) -> bool:
     return query is key or (query.shape == key.shape and compat.readable(key) and torch.equal(query, key))
-
-
-def _attend(step: Step) -> list[Tensor]:
-    """The output, and the weights if the step needs them, with no cache."""
-    mask = merged_mask(step.mask, step.padding)
-    arguments = *step[:3], mask, step.sink, step.options, step.query_offset, step.sink_keys
-    if not step.need_weights:
-        return [prepare_and_dispatch(*arguments)]
-    output, weights = attend_with_weights(prepare(*arguments)[0], step.options.backend)
-    return [output, weights.to(output.dtype)]

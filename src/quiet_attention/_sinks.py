@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._core import patching
+from ._core import checks, patching
 from ._core.checks import FLOATS, Backend, Sink, accumulation_dtype, check_floating, check_integer, check_sink
 
 
@@ -104,14 +104,12 @@ class LearnedSinks(nn.Module):
         if self.weight.itemsize < 4:  # Versions before 0.3.0 let the logits be cast.
             self.weight.data = self.weight.data.float()
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Keep float32 under `assign=True` too. torch passes a copy of the dict, so it may be changed."""
         stored = state_dict.get(f"{prefix}weight")
         if isinstance(stored, Tensor) and stored.itemsize < 4:
             state_dict[f"{prefix}weight"] = stored.float()
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def reset_parameters(self) -> None:
         """Put the logits back where they started."""
@@ -160,8 +158,7 @@ def sink_parameters(model: nn.Module) -> list[nn.Parameter]:
         >>> [tuple(p.shape) for p in sinks]
         [(2,)]
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    checks.check_module("model", model)
     found = (p for x in model.modules() if isinstance(x, LearnedSinks) for p in x.parameters())
     return list(dict.fromkeys(found))
 
@@ -172,9 +169,7 @@ def check_module_sink(sink: Any, heads: int | None) -> Sink:
         return check_sink(sink, torch.device("cpu"), torch.float64)
     check_floating("sink", sink)
     if sink.requires_grad:
-        raise ValueError(
-            "sink must be a constant, got a tensor that requires a gradient; pass learn_sink=True"
-        )
+        raise ValueError("sink must be a constant, got a tensor that needs a gradient; pass learn_sink=True")
     if sink.ndim > 1 or (sink.ndim == 1 and heads is not None and sink.shape[0] != heads):
         raise ValueError(
             f"sink must be a scalar or have shape ({heads or 'heads'},), got {tuple(sink.shape)}"
@@ -185,6 +180,15 @@ def check_module_sink(sink: Any, heads: int | None) -> Sink:
         raise ValueError(f"sink must be finite or -inf, got {sink.tolist()}")
     with torch.inference_mode(False):  # Autograd cannot save a tensor that was made in that mode.
         return sink.item() if sink.ndim == 0 else sink.clone()
+
+
+def sink_values(sink: Sink) -> list[float]:
+    return sink.tolist() if isinstance(sink, Tensor) else [sink]
+
+
+def first_weight(module: nn.Module) -> Tensor | None:
+    """The first parameter that is not quantized. What we add to the module takes its dtype and device."""
+    return next((x for x in module.parameters() if x.is_floating_point() and x.itemsize > 1), None)
 
 
 def learns_sink(module: nn.Module) -> bool:
@@ -203,7 +207,7 @@ def current_sink(module: Any, query: Tensor) -> Sink:
     """The sink to attend with, on the query's device."""
     if learns_sink(module):
         learned: Tensor = module.sinks(query)
-        return learned if learned.device == query.device else learned.to(query.device)
+        return learned.to(query.device)
     sink: Sink = module._quiet.sink
     if isinstance(sink, Tensor) and sink.device != query.device:
         # A fixed sink moves here, on first use. As a buffer, `to_empty` would wipe it and `half` round it.

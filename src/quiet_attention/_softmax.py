@@ -12,18 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._core import compat, events
-from ._core.checks import (
-    FLOATS,
-    Sink,
-    accumulation_dtype,
-    broadcasts_to,
-    check_floating,
-    check_integer,
-    check_sink,
-    check_tensor,
-    sink_tensor,
-)
+from ._core import checks, compat, events
+from ._core.checks import Sink, accumulation_dtype, check_floating, check_integer, check_sink, sink_tensor
 from ._core.events import Event
 
 _MAX_PADDED_LOGITS = 2**17  # Up to this size, padding the logits is faster than rescaling the result.
@@ -64,8 +54,8 @@ def log_softmax1(
 
 def _check_and_normalise(input: Tensor, dim: int, sink: Sink, dtype: torch.dtype | None, log: bool) -> Tensor:
     if dtype is not None:
-        check_tensor("input", input)
-        if dtype not in FLOATS:
+        checks.check_tensor("input", input)
+        if dtype not in checks.FLOATS:
             raise TypeError(f"dtype must be float16, bfloat16, float32 or float64, got {dtype!r}")
         input = input.to(dtype)
     check_floating("input", input)
@@ -79,16 +69,12 @@ def _check_and_normalise(input: Tensor, dim: int, sink: Sink, dtype: torch.dtype
     sink = check_sink(sink, input.device, input.dtype)
     if type(sink) is not float and isinstance(sink, Tensor):  # `isinstance` alone is slow on a float.
         rows = (*logits.shape[:dim], 1, *logits.shape[dim + 1 :])
-        if not broadcasts_to(sink.shape, rows):
-            raise ValueError(
-                f"sink must broadcast to {rows}, the input's shape with dim of size 1, "
-                f"got {tuple(sink.shape)}"
-            )
+        if not checks.broadcasts_to(sink.shape, rows):
+            wanted = f"{rows}, the input's shape with dim of size 1"
+            raise ValueError(f"sink must broadcast to {wanted}, got {tuple(sink.shape)}")
     if events.wanted():
-        route = "log_softmax1" if log else "softmax1"
-        output = events.publish(
-            lambda: Event(route, sink, normalise(logits, dim, sink, log), None, logits, dim)
-        )
+        route, run = "log_softmax1" if log else "softmax1", lambda: normalise(logits, dim, sink, log)
+        output = events.publish(lambda: Event(route, sink, run(), None, logits, dim))
     else:
         output = normalise(logits, dim, sink, log)
     return output if rank else output.squeeze(0)
@@ -110,12 +96,7 @@ def _fastest_forward(logits: Tensor, dim: int, sink: Sink, log: bool) -> tuple[T
     """The result, and the sink's own weight. That may be None unless the sink is a tensor."""
     if log or not compat.may_overwrite() or (size := logits.numel()) == 0:
         return _formula(logits, dim, sink_tensor(sink, logits), log)
-    if (
-        size <= _MAX_PADDED_LOGITS
-        and type(sink) is float
-        and sink != -math.inf
-        and logits.element_size() >= 4
-    ):
+    if size <= _MAX_PADDED_LOGITS and type(sink) is float and sink != -math.inf and logits.itemsize >= 4:
         # This is softmax over one more logit. Half precision is left out, as it would round the sink.
         shape = logits.shape
         padded = torch.constant_pad_nd(logits, (0, 0) * (len(shape) - 1 - dim) + (0, 1), sink)

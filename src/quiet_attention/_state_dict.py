@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._sinks import learns_sink
+from ._sinks import first_weight, learns_sink, sink_values
 
 _START = "needs_quiet_attention_convert_with_"
 
@@ -32,9 +32,8 @@ def entry_name(module: Any) -> str | None:
     """The name of a quiet module's entry, or None if the module computes what the stock one does."""
     if learns_sink(module):
         return f"{_START}learn_sink"
-    sink = module._quiet.sink
     # Six digits are the same in float32 and in float64. Adding zero takes the sign off -0.0.
-    values = [f"{x + 0.0:g}" for x in (sink.tolist() if isinstance(sink, Tensor) else [sink])]
+    values = [f"{x + 0.0:g}" for x in sink_values(module._quiet.sink)]
     if len(set(values)) > 1:
         return f"{_START}sink_for_each_head_{zlib.crc32(' '.join(values).encode()):08x}"
     stock = 0.0 if isinstance(module, nn.MultiheadAttention) and module.add_zero_attn else -math.inf
@@ -60,7 +59,7 @@ def update_entry(module: nn.Module) -> None:
     """Name the entry for the module's present sink. A module without the hooks gets none."""
     remove_entry(module)
     if write_entry in module._state_dict_pre_hooks.values() and (name := entry_name(module)):
-        like = next((x for x in module.parameters() if x.is_floating_point() and x.itemsize > 1), None)
+        like = first_weight(module)
         # On the meta device the entry would stay empty, since stock weights have nothing to fill it with.
         device = "cpu" if like is None or like.is_meta else like.device
         with torch.inference_mode(False):  # A tensor that was made in that mode could not be loaded into.

@@ -7,6 +7,6 @@
 `blockwise.py` splits large calls for the last two, and `onnx.py` serves only `export_for_onnxruntime`.
 """
 
-from .dispatch import attend_with_weights, dispatch
+from .dispatch import attend, attend_with_weights, dispatch
 
-__all__ = ["attend_with_weights", "dispatch"]
+__all__ = ["attend", "attend_with_weights", "dispatch"]

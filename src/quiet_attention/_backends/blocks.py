@@ -11,6 +11,8 @@ from .._core import compat
 from .._core.band import Band
 from .._core.call import Call, SinkKeys
 
+Tensors = Sequence[Tensor]
+
 
 class Block(NamedTuple):
     batch: range
@@ -26,14 +28,12 @@ class Block(NamedTuple):
 
     def narrowed(self, start: int, stop: int, first: int, last: int) -> "Block":
         """This block's queries from `start` to `stop`, with its keys from `first` to `last`."""
-        batch, heads, kv_heads, queries, keys, band = self
-        band = band.within(start, stop, first, last)
-        return Block(batch, heads, kv_heads, queries[start:stop], keys[first:last], band)
+        band = self.band.within(start, stop, first, last)
+        return Block(*self[:3], self.queries[start:stop], self.keys[first:last], band)
 
     def transposed(self) -> "Block":
         """The block with queries and keys swapped."""
-        batch, heads, kv_heads, queries, keys, band = self
-        return Block(batch, heads, kv_heads, keys, queries, band.transposed())
+        return Block(*self[:3], self.keys, self.queries, self.band.transposed())
 
     def by_queries(self, size: int, multiple: int = 1) -> Iterator["Block"]:
         """Blocks of `size` queries, each with only the keys that it sees, which may be none.
@@ -51,18 +51,10 @@ class Block(NamedTuple):
 
     def by_heads(self, size: int) -> Iterator["Block"]:
         """Blocks of `size` KV heads."""
-        batch, heads, kv_heads, queries, keys, band = self
-        group_size = len(heads) // len(kv_heads)
-        for start in range(0, len(kv_heads), size):
-            stop = start + size
-            yield Block(
-                batch,
-                heads[start * group_size : stop * group_size],
-                kv_heads[start:stop],
-                queries,
-                keys,
-                band,
-            )
+        group_size = len(self.heads) // len(self.kv_heads)
+        for start in range(0, len(self.kv_heads), size):
+            heads = self.heads[start * group_size : (start + size) * group_size]
+            yield self._replace(heads=heads, kv_heads=self.kv_heads[start : start + size])
 
     def slice_queries(self, tensor: Any) -> Any:
         """This block's view of a tensor that broadcasts to (B, H, L, ...). A number or None is kept."""
@@ -100,9 +92,7 @@ def sequences(call: Call) -> list[Block]:
     ]
 
 
-def assemble(
-    results: Sequence[Tensor], blocks: Sequence[Block], parts: Iterator[Sequence[Tensor]]
-) -> Sequence[Tensor]:
+def assemble(results: Tensors, blocks: Sequence[Block], parts: Iterator[Tensors]) -> Tensors:
     """Fill uninitialised (B, H, L, ...) tensors from each block's parts. A row in no block gets zeros."""
     shape = results[0].shape[:3]
     if blocks and not compat.may_overwrite():

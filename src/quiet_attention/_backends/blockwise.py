@@ -37,11 +37,8 @@ def by_document_or_window(attention: Callable[[Call], Tensor], call: Call) -> Te
         blocks = list(sequences(call)[0].by_queries(_BLOCK_QUERIES))
     query_slices = _slices(call.query, [block.queries for block in blocks])
     key_slices, value_slices = (_slices(x, [block.keys for block in blocks]) for x in (call.key, call.value))
-    outputs = [
-        attention(block.slice_call(call)._replace(query=query, key=key, value=value))
-        for block, query, key, value in zip(blocks, query_slices, key_slices, value_slices, strict=True)
-    ]
-    return torch.cat(outputs, 2)
+    parts = zip(blocks, query_slices, key_slices, value_slices, strict=True)
+    return torch.cat([attention(Call(q, k, v, *block.slice_call(call)[3:])) for block, q, k, v in parts], 2)
 
 
 def _slices(tensor: Tensor, spans: list[range]) -> Iterator[Tensor]:
@@ -61,9 +58,8 @@ def zero_key_in_blocks(call: Call) -> Tensor:
     """`zero_key` copies its inputs. In inference, taking a few heads at a time keeps the copies small."""
     if call.is_empty():  # A document or a window may have no keys.
         return reference.attention_output(call)
-    if compat.tracing() or call.query.numel() < _MIN_SPLIT_QUERY or call.needs_grad():
-        return zero_key_attention(call)
-    if call.packing is not None or call.key.shape[1] == 1:
+    is_small = compat.tracing() or call.query.numel() < _MIN_SPLIT_QUERY
+    if is_small or call.needs_grad() or call.packing is not None:
         return zero_key_attention(call)
     blocks = sequences(call)[0].by_heads(max(call.key.shape[1] // 4, 1))
     return torch.cat([zero_key_attention(block.slice_call(call)).contiguous() for block in blocks], 1)
@@ -121,10 +117,8 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """The gradient of each of `Call.tensors()`, summed over the blocks."""
     tensors, needed, create_graph = ctx.saved_tensors, ctx.needs_input_grad[2:], torch.is_grad_enabled()
     # `jacobian(vectorize=True)` batches `grad`, and `grad.new_zeros` makes the sums batched too.
-    sums = [
-        grad.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) if need else None
-        for x, need in zip(tensors, needed, strict=True)
-    ]
+    pairs = zip(tensors, needed, strict=True)
+    sums = [grad.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) if need else None for x, need in pairs]
     call = ctx.call.with_tensors(tensors)
     # In this call each sum takes the place of its tensor, so that a block slices both in the same way.
     call_of_sums = ctx.call.with_tensors([x if y is None else y for x, y in zip(tensors, sums, strict=True)])

@@ -9,15 +9,29 @@ from torch import Tensor
 from .._core import compat, events
 from .._core.call import Call
 from .._core.checks import check_backend
-from .._core.distributed import refuse_context_parallel
+from .._core.distributed import is_dtensor, map_shards, refuse_context_parallel
 from .._core.events import Event
-from .._core.options import CheckedOptions
+from .._core.nested import map_sequences
+from .._core.options import CheckedOptions, RawCall
+from .._core.prepare import prepare
 from . import blockwise, onnx, reference, self_check, zero_key
 from .fused.choice import KernelChoice, kernel_choices
 from .fused.launch import launch_kernel
 from .layout import laid_out_like
 
 Route = KernelChoice | str  # A fused kernel, or the name of another back end.
+
+
+def attend(raw: RawCall) -> Tensor:
+    """The output of a call, in the shape that its caller expects. Every entry point comes here."""
+    for tensor in raw[:3]:
+        if type(tensor) is not Tensor and is_dtensor(tensor):
+            return map_shards(attend, raw)
+        if getattr(tensor, "is_nested", False) is True:
+            return map_sequences(attend, raw)
+    call, checked = prepare(raw)
+    output, leading = dispatch(call, raw.options.backend, checked), checked.leading_shape
+    return output if len(leading) == 2 else output.reshape(*leading, *output.shape[2:])
 
 
 def dispatch(call: Call, backend: str, checked: CheckedOptions | None = None) -> Tensor:
@@ -98,9 +112,8 @@ def _choose_route(call: Call, backend: str, keys_trimmed: bool) -> Route:
 
 def _sdpa_faults(query: Tensor, warn: bool) -> list[str]:
     """Check an accelerator's SDPA, unless it is not about to run, or the host may not wait for it."""
-    if not compat.on_accelerator(query) or compat.exporting() or compat.is_fake(query):
-        return []
-    if compat.capturing(query.device):
+    is_recorded = compat.exporting() or compat.is_fake(query) or compat.capturing(query.device)
+    if is_recorded or not compat.on_accelerator(query):
         return []
     fault = self_check.find_fault("zero_key", query.device, query.dtype, False, warn)
     return [fault] if fault else []

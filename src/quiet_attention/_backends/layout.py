@@ -15,11 +15,8 @@ def empty_like_query(query: Tensor, width: int) -> Tensor:
 def laid_out_like(query: Tensor, output: Tensor) -> Tensor:
     """The output with the query's layout. It is copied if it has another."""
     order = _order(query)
-    output = output.permute(order)
-    if compat.exporting():  # An exporter may later change SDPA's layout, so the graph must always copy.
-        output = output.clone(memory_format=torch.contiguous_format)
-    else:
-        output = output.contiguous()
+    output, must_copy = output.permute(order), compat.exporting()  # An exporter may change SDPA's layout.
+    output = output.clone(memory_format=torch.contiguous_format) if must_copy else output.contiguous()
     return output.permute([order.index(axis) for axis in range(4)])
 
 

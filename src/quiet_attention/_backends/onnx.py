@@ -28,9 +28,7 @@ def export_for_onnxruntime(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     >>> program.save("layer.onnx")  # doctest: +SKIP
     """
     if not isinstance(model, nn.Module) or isinstance(model, (torch.jit.ScriptModule, torch.fx.GraphModule)):
-        raise TypeError(
-            f"model must be an nn.Module that has not been traced yet, got {type(model).__name__}"
-        )
+        raise TypeError(f"model must be an nn.Module that has not been traced, got {type(model).__name__}")
     if not kwargs.setdefault("dynamo", True):
         raise ValueError(
             "dynamo must be True, as the TorchScript exporter cannot emit this operator, got False"
@@ -47,11 +45,8 @@ def export_for_onnxruntime(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         _is_exporting.reset(token)
     program.exported_program = None  # In PyTorch's own copy of the graph, the operator returns zeros.
     if not any(node.op_type == _OPERATOR for node in program.model.graph.all_nodes()):
-        warnings.warn(
-            f"no quiet attention call of {type(model).__name__} fits {_OPERATOR}, so the graph has standard "
-            "operators only. docs/shipping.md lists what fits",
-            stacklevel=2,
-        )
+        problem = f"no quiet attention call of {type(model).__name__} fits {_OPERATOR}"
+        warnings.warn(f"{problem}, so the graph has standard operators. See docs/shipping.md", stacklevel=2)
     return program
 
 
@@ -76,12 +71,10 @@ def fits(call: Call) -> bool:
         return False
     if call.query.dtype == torch.float16 and not _is_right_on_cuda(call):
         return False
-    if compat.statically_true(queries == keys):
-        return True
     # The earlier keys go in as `past_key`, with which the operator takes only one sequence or one query.
-    return (_is_causal(call) or compat.statically_true(keys >= queries)) and (
-        compat.statically_true(batch == 1) or compat.statically_true(queries == 1)
-    )
+    is_single = compat.statically_true(batch == 1) or compat.statically_true(queries == 1)
+    has_past = _is_causal(call) or compat.statically_true(keys >= queries)
+    return compat.statically_true(queries == keys) or (has_past and is_single)
 
 
 def _is_right_on_cuda(call: Call) -> bool:
@@ -131,20 +124,13 @@ def group_query_attention(call: Call) -> Tensor:
         attributes["causal"] = 1
     if call.softcap is not None:
         attributes["softcap"] = call.softcap
+    tokens = [x.transpose(1, 2).flatten(2) for x in (query, *new)]
+    last_keys = query.new_full((batch,), keys - 1, dtype=torch.int32)
+    lengths = last_keys, query.new_full((), keys, dtype=torch.int32)
+    rotary = [None] * 3  # The model has already applied its rotary embeddings.
+    inputs = [*tokens, *past, *lengths, *rotary, bias, sink.to(query.dtype)]
+    shapes = [(batch, queries, heads * width), call.key.shape, call.value.shape]
     output, _, _ = torch.onnx.ops.symbolic_multi_out(
-        f"{_DOMAIN}::{_OPERATOR}",
-        [
-            *(x.transpose(1, 2).flatten(2) for x in (query, *new)),
-            *past,
-            query.new_full((batch,), keys - 1, dtype=torch.int32),  # seqlens_k
-            query.new_full((), keys, dtype=torch.int32),  # total_sequence_length
-            *[None] * 3,  # These are for rotary embeddings, which the model has already applied.
-            bias,
-            sink.to(query.dtype),
-        ],
-        attributes,
-        dtypes=[query.dtype] * 3,
-        shapes=[(batch, queries, heads * width), call.key.shape, call.value.shape],
-        version=1,
+        f"{_DOMAIN}::{_OPERATOR}", inputs, attributes, dtypes=[query.dtype] * 3, shapes=shapes, version=1
     )
     return output.unflatten(2, (heads, width)).transpose(1, 2)

@@ -51,11 +51,8 @@ def find_fault(name: str, device: torch.device, dtype: torch.dtype, dropout: boo
         fault = _faults[key] = results[0]
     if fault and warn and (name, device) not in _warned:
         _warned.add((name, device))
-        warnings.warn(
-            f"{fault}; using the next kernel or back end, such as backend='zero_key' or 'reference'",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        advice = "using the next kernel or back end, such as backend='zero_key' or 'reference'"
+        warnings.warn(f"{fault}; {advice}", RuntimeWarning, stacklevel=2)
     return fault
 
 
@@ -79,10 +76,8 @@ def _check(name: str, device: torch.device, dtype: torch.dtype, dropout: bool) -
     except Exception as error:  # The operator is missing, has changed, or gave a wrong result.
         if "out of memory" in str(error) or "ALLOC" in str(error):  # The driver and cuDNN say it so.
             return error
-        return (
-            f"the {name} kernel of torch {torch.__version__} failed quiet-attention's check "
-            f"on {device} in {dtype} ({type(error).__name__}: {error})"
-        )
+        kernel, cause = f"the {name} kernel of torch {torch.__version__}", f"{type(error).__name__}: {error}"
+        return f"{kernel} failed quiet-attention's check on {device} in {dtype} ({cause})"
     return ""
 
 
@@ -96,10 +91,8 @@ def _case(
     queries: int, keys: int, band: Band, kv_heads: int = _HEADS, batch: int = 1, width: int = _WIDTH
 ) -> Call:
     """A call in float64 on the CPU, whose inputs have the (B, L, H, E) layout that a model's have."""
-    query, key, value = (
-        _values(seed, batch, length, heads, width).transpose(1, 2)
-        for seed, (length, heads) in enumerate([(queries, _HEADS), (keys, kv_heads), (keys, kv_heads)])
-    )
+    query = _values(0, batch, queries, _HEADS, width).transpose(1, 2)
+    key, value = (_values(seed, batch, keys, kv_heads, width).transpose(1, 2) for seed in (1, 2))
     return Call(query, key, value, None, _values(4, 1, _HEADS, 1) + 1.5, band, 2 / width**0.5)
 
 
@@ -110,10 +103,8 @@ def _masked(call: Call, heads: int) -> Call:
 
 
 def _kernel_cases(kernel: Kernel, dropout: bool) -> Iterator[Call]:
-    calls = [
-        _case(_LENGTH, _LENGTH + 2, FULL, 2 if kernel.takes_groups else _HEADS),
-        _case(_LENGTH, _LENGTH, CAUSAL),
-    ]
+    kv_heads = 2 if kernel.takes_groups else _HEADS
+    calls = [_case(_LENGTH, _LENGTH + 2, FULL, kv_heads), _case(_LENGTH, _LENGTH, CAUSAL)]
     if dropout:  # With these values the output is the weights, and shows which were dropped.
         rows = torch.eye(_LENGTH, _WIDTH, dtype=torch.float64, device="cpu").repeat(1, _HEADS, 1, 1)
         calls.append(_case(_LENGTH, _LENGTH, FULL)._replace(value=rows, dropout_p=_DROPOUT))
@@ -121,10 +112,7 @@ def _kernel_cases(kernel: Kernel, dropout: bool) -> Iterator[Call]:
         calls.append(_case(_LENGTH, _LENGTH, Band(-2, 1)))
     if kernel.takes_mask:
         calls += [_masked(_case(_LENGTH, keys, CAUSAL), _HEADS) for keys in (_LENGTH, _LENGTH + 2)]
-        for queries in (
-            1,
-            _LENGTH,
-        ):  # Kernels work on tiles of up to 256 keys, and have a path for one query.
+        for queries in (1, _LENGTH):  # Kernels have tiles of up to 256 keys, and a path for one query.
             mask = _values(3, 1, _HEADS, queries, 272)
             mask[..., :260] = -torch.inf
             calls.append(_case(queries, 272, FULL)._replace(mask=mask))
@@ -156,7 +144,8 @@ def _check_kernel(kernel: Kernel, call: Call, device: torch.device, dtype: torch
     # Backward is called directly. Autograd would wait for its device thread, which may be our caller.
     output, _, lse, state = rescale.forward(kernel, on_device, True)
     assert lse is not None
-    grads = rescale.backward(kernel, on_device, grad.to(device, dtype), output, lse, state, mask_grad, True)
+    saved = output, lse, *state
+    grads = rescale.backward(kernel, on_device, grad.to(device, dtype), saved, mask_grad, True)
 
     leaves: list[Any] = [x.requires_grad_() if x is not None else x for x in call.tensors()[:5]]
     expected, weights = reference.output_and_weights(call._replace(dropout_p=0.0))

@@ -32,9 +32,7 @@ def zero_key_attention(call: Call) -> Tensor:
         return zero_key_attention(_merge_sink_query(call))[..., :width]
     sink_key, sink_value, _, sink_mask = call.sink_keys or (None,) * 4
     no_sink = not isinstance(sink, Tensor) and sink == -math.inf
-    no_mask = (
-        call.mask is None and sink_mask is None and call.packing is None and call.band.is_full_or_causal()
-    )
+    no_mask = call.mask is sink_mask is call.packing is None and call.band.is_full_or_causal()
     # With a sink of -inf, the zero key serves only rows that see no other key. Some devices give those NaN.
     every_row_sees_a_key = no_mask or (sink_key is not None and sink_mask is None)
     zero_keys = 0 if no_sink and every_row_sees_a_key else 1
@@ -107,16 +105,11 @@ def _with_sink_columns(call: Call, key: Tensor, value: Tensor) -> tuple[Tensor, 
 
 def _merge_sink_query(call: Call) -> Call:
     """Join the query and the sink keys' query as `[q, sink_q]`, over keys `[k, 0]` and `[0, sink_k]`."""
-    assert call.sink_keys is not None
-    key, value, query, mask = call.sink_keys
-    assert query is not None
-    more = (0, call.query.shape[3])
-    return call._replace(
-        query=torch.cat([call.query, query], 3),
-        key=F.pad(call.key, more),
-        value=F.pad(call.value, more),
-        sink_keys=SinkKeys(F.pad(key, more[::-1]), None if value is None else F.pad(value, more), None, mask),
-    )
+    assert call.sink_keys is not None and call.sink_keys.query is not None
+    (key, value, _, mask), more = call.sink_keys, (0, call.query.shape[3])
+    sink_keys = SinkKeys(F.pad(key, more[::-1]), None if value is None else F.pad(value, more), None, mask)
+    query, key, value = torch.cat([call.query, call.sink_keys.query], 3), call.key, call.value
+    return call._replace(query=query, key=F.pad(key, more), value=F.pad(value, more), sink_keys=sink_keys)
 
 
 def _sdpa(

@@ -1,4 +1,4 @@
-"""Changes a model's modules as their entries say. `convert` and the loading of a saved model end here."""
+"""Changes a model's modules as their plans say. `convert` and the loading of a saved model end here."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from .. import _state_dict
 from .._modules import QuietAttention
-from .._sinks import LearnedSinks, Settings, add_learned_sinks, learns_sink
+from .._sinks import LearnedSinks, Settings, add_learned_sinks, first_weight, learns_sink
 from .._trace.model_state import snapshot
 from .heads import has_builtin_sinks
-from .kinds import Block, Kind, Multihead
+from .kinds import BlockKind, Kind, MultiheadKind
 
 
-class Entry(NamedTuple):
+class Plan(NamedTuple):
     """How one module is converted, or that it is left out."""
 
     settings: Settings
@@ -25,13 +25,13 @@ class Entry(NamedTuple):
 class Integration:
     """What a model's library adds to a conversion. This one is for plain PyTorch, and `hf` has another."""
 
-    kinds: tuple[Kind, ...] = (Multihead(), Block())
+    kinds: tuple[Kind, ...] = (MultiheadKind(), BlockKind())
 
     def kind_of(self, module: nn.Module) -> Kind:
         return next(kind for kind in self.kinds if kind.takes(module))
 
     def is_block(self, module: nn.Module) -> bool:
-        return isinstance(self.kind_of(module), Block)
+        return isinstance(self.kind_of(module), BlockKind)
 
     def refusal(self, module: nn.Module) -> str | None:
         """Why the library's own module cannot be converted, if so."""
@@ -52,14 +52,13 @@ class Integration:
         """Undo `install`."""
 
 
-def apply(model: nn.Module, entries: dict[nn.Module, Entry], integration: Integration) -> None:
+def apply(model: nn.Module, plans: dict[nn.Module, Plan], integration: Integration) -> None:
     """Convert these modules of `model`, all of them or none."""
     for name, module in model.named_modules():
-        if module in entries and not entries[module].settings.left_out:
-            _check_entry(name, module, entries[module], integration.kind_of(module))
-    fallback = _first_weight(model, torch.empty(0))
+        if module in plans and not plans[module].settings.left_out:
+            _check_plan(name, module, plans[module], integration.kind_of(module))
     with all_or_nothing(model):
-        for module, (settings, heads) in entries.items():
+        for module, (settings, heads) in plans.items():
             if settings.left_out:
                 vars(module)["_quiet"] = settings
                 continue
@@ -69,7 +68,7 @@ def apply(model: nn.Module, entries: dict[nn.Module, Entry], integration: Integr
                 _state_dict.add_hooks(module)
             integration.kind_of(module).apply(module, settings)
             if heads and not learns_sink(module):
-                add_learned_sinks(module, heads, settings.sink, weight_like(module, fallback))
+                add_learned_sinks(module, heads, settings.sink, weight_like(module, first_weight(model)))
             _state_dict.update_entry(module)
         _state_dict.add_model_hook(model)
         integration.install(model)
@@ -89,21 +88,16 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def weight_like(module: nn.Module, fallback: Tensor) -> Tensor:
+def weight_like(module: nn.Module, fallback: Tensor | None = None) -> Tensor:
     """A tensor with the dtype and the device of the module's weights, for the tensors that we add to it."""
-    weight = _first_weight(module, fallback)
+    weight = next(x for x in (first_weight(module), fallback, torch.empty(0)) if x is not None)
     # accelerate has offloaded these weights, so what we add must be real, and on the CPU.
     offloaded = weight.is_meta and any(hasattr(x, "_hf_hook") for x in module.modules())
     return torch.empty(0, dtype=weight.dtype, device="cpu") if offloaded else weight
 
 
-def _first_weight(module: nn.Module, fallback: Tensor) -> Tensor:
-    """The first parameter that is not quantized."""
-    return next((x for x in module.parameters() if x.is_floating_point() and x.itemsize > 1), fallback)
-
-
-def _check_entry(name: str, module: nn.Module, entry: Entry, kind: Kind) -> None:
-    settings, learned = entry
+def _check_plan(name: str, module: nn.Module, plan: Plan, kind: Kind) -> None:
+    settings, learned = plan
     kind.check(name, module)
     name, heads = name or "model", kind.heads(module, settings)
     if learned and heads not in (None, learned):

@@ -20,6 +20,8 @@ from .._trace.stack import running_module
 from .._trace.weights import log_sum_exps
 from .softmax_layout import head_index
 
+ByModule = dict[nn.Module, Tensor]
+
 _LARGEST_SHARE = 0.01
 # Each round puts the sinks this far below their limit, so that a tiny drift does not need another round.
 _MARGIN = 0.01
@@ -27,37 +29,28 @@ _MARGIN = 0.01
 _FREE_ROUNDS, _MOST_ROUNDS = 2, 20
 
 
-def fit(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], heads: dict[nn.Module, int]
-) -> dict[nn.Module, Tensor]:
+def fit(model: nn.Module, args: Any, kwargs: Any, heads: dict[nn.Module, int]) -> ByModule:
     """The sinks for the converted modules in `heads`. Their fixed sinks are overwritten along the way.
 
     A sink moves the logits of the later layers, so the fit is repeated until every head is within its share.
     """
-    sinks: dict[nn.Module, Tensor] = {}
+    sinks: ByModule = {}
     for done in range(_MOST_ROUNDS):
-        limits = {
-            module: sink_for_share(lse, _LARGEST_SHARE)
-            for module, lse in _least_lse(model, args, kwargs, heads).items()
-        }
+        least = _least_lse(model, args, kwargs, heads)
+        limits = {module: sink_for_share(lse, _LARGEST_SHARE) for module, lse in least.items()}
         if done >= _FREE_ROUNDS and all(x in sinks and (sinks[x] <= limits[x]).all() for x in limits):
             # A module that the example did not reach starts as low as any head did.
             lowest = min(float(x.min()) for x in sinks.values())
             return {x: sinks.get(x, torch.full((count,), lowest, device="cpu")) for x, count in heads.items()}
         for module, limit in limits.items():
-            fitted = limit - _MARGIN
-            sinks[module] = (
-                fitted if done < _FREE_ROUNDS else torch.minimum(fitted, sinks.get(module, fitted))
-            )
-            vars(module)["_quiet"].sink = sinks[module]
+            highest = limit if done < _FREE_ROUNDS else sinks.get(module, limit)
+            sinks[module] = vars(module)["_quiet"].sink = torch.minimum(limit - _MARGIN, highest)
     raise ValueError('sink="auto" needs a model that gives the same logits each time, got one that does not')
 
 
-def _least_lse(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], heads: dict[nn.Module, int]
-) -> dict[nn.Module, Tensor]:
+def _least_lse(model: nn.Module, args: Any, kwargs: Any, heads: dict[nn.Module, int]) -> ByModule:
     """For each head, the least log-sum-exp of any query that sees a key."""
-    least: dict[nn.Module, Tensor] = {}
+    least: ByModule = {}
     names = {module: name for name, module in model.named_modules()}
 
     def update(module: nn.Module, event: events.Event) -> None:
@@ -93,13 +86,8 @@ def sink_for_share(lse: Tensor, share: Tensor | float) -> Tensor:
     return lse + torch.as_tensor(share, dtype=lse.dtype, device=lse.device).logit(eps=1e-6)
 
 
-def observe_attention(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    observer: Callable[[nn.Module, events.Event], None],
-) -> None:
-    """Run the model without changing it, and tell `observer` of each call that a converted module makes."""
+def observe_attention(model: nn.Module, args: Any, kwargs: Any, observer: Callable[..., None]) -> None:
+    """Run the model without changing it, and give `observer` each converted module's events."""
     converted = {module: name for name, module in model.named_modules() if "_quiet" in vars(module)}
 
     def subscriber(event: events.Event) -> None:

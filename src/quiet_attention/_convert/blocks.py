@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _backends
 from .._attention import quiet_attention
 from .._core import compat, position_bias
+from .._core.checks import head_count
 from .._core.distributed import local_heads
 from .._sinks import current_sink, settings_of
 from .._softmax import softmax1
@@ -103,9 +104,7 @@ class _Redirect(TorchFunctionMode):
         self.sites: dict[Any, set[str]] = {}  # For each signature, the sites that have taken it.
         self.still_to_come: dict[Any, int] = {}  # This counts down the calls that only order tells apart.
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         self.after_product = follows_product(name, args, self.after_product)
         if func is compat.STOCK_SDPA:
@@ -123,21 +122,13 @@ class _Redirect(TorchFunctionMode):
             self.ordinary_kernel = kernel
         return func(*args, **kwargs)
 
-    def quiet_sdpa(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
+    def quiet_sdpa(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+        options.update(compat.by_name(("attn_mask", "dropout_p", "is_causal"), args))
         if self.block._quiet.bias_is_unchecked:
-            position_bias.check_once(self.block, attn_mask, query.shape[-2], key.shape[-2], is_causal)
-        sink = local_heads(self.block, self.take_sink(query), query.shape[-3] if query.ndim > 2 else 1)
-        options.update(sink=sink, backend=self.block._quiet.backend)
-        return quiet_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+            mask, is_causal = options.get("attn_mask"), options.get("is_causal", False)
+            position_bias.check_once(self.block, mask, query.shape[-2], key.shape[-2], is_causal)
+        sink = local_heads(self.block, self.take_sink(query), head_count(query))
+        return quiet_attention(query, key, value, sink=sink, backend=self.block._quiet.backend, **options)
 
     def softmax(self, logits: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
         """`softmax1` if this call is attention, and otherwise softmax."""
@@ -146,11 +137,8 @@ class _Redirect(TorchFunctionMode):
             # On a path that no example took, attention is the softmax over a product of activations. The
             # block cannot tell its own from that of a child which `where` left out.
             attends = self.after_product and not any(x.left_out for x in _inner_settings(self.block))
-            call = {
-                "attends": attends,
-                "heads": [[1, logits.shape[1], "whole"]] if logits.ndim == 4 else None,
-            }
-            self.took_unknown = self.took_unknown or not attends
+            heads = [[1, logits.shape[1], "whole"]] if logits.ndim == 4 else None
+            call, self.took_unknown = {"attends": attends, "heads": heads}, self.took_unknown or not attends
         if not call["attends"]:
             # `softmax_arguments` ignores this spelling, so a block around this one does not see the call.
             plain: Tensor = torch.special.softmax(logits, dim, dtype=dtype)
@@ -206,10 +194,8 @@ class _Redirect(TorchFunctionMode):
             is_ours = "scaled_dot_product" in kernel or kernel.startswith("_flash_attention")
             return not (is_ours or _inner_settings(self.block))
         is_ours = any(code.co_filename.startswith(_BACKENDS_FOLDER) for code, _ in running_lines())
-        return not is_ours and running_module(set(filter(settings_of, self.block.modules()))) in (
-            None,
-            self.block,
-        )
+        innermost = running_module(set(filter(settings_of, self.block.modules())))
+        return not is_ours and innermost in (None, self.block)
 
     def new_path(self, what: str) -> RuntimeError:
         return RuntimeError(

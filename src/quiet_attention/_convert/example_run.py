@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from .._trace.softmaxes import TracedSoftmax, has_zero_key
 from .._trace.stack import Frame, Line, running_lines
 from .._trace.tracer import TracedAttention, Tracer, trace_attention
 from .heads import module_heads
-from .question import MIXES, Doubt, reason_to_leave
+from .question import MIXES, Doubt, IsBlock, reason_to_leave
 from .softmax_layout import follows_product, site_name, softmax_arguments, without_repeats
 
 _SHIFTED = (
@@ -26,9 +26,7 @@ _SHIFTED = (
 _RENORMALISED = (
     "divides its attention weights by their sum, which would cancel the sink: leave it out with where"
 )
-_HAS_SINK = (
-    "has a sink already, as {}, and conversion would add a second: turn that off, or leave it out with where"
-)
+_HAS_SINK = "has a sink already, as {}, and would get a second: turn that off, or leave it out with where"
 _ZERO_KEY = _HAS_SINK.format("a key whose value is zero throughout the example")
 _NO_CALL_TO_REDIRECT = (
     "computes attention ({}) without calling F.scaled_dot_product_attention or softmax in its own code: "
@@ -45,7 +43,11 @@ class Finding(NamedTuple):
     doubt: Doubt | None = None  # Why the user must say whether it is attention.
 
 
-class _Call(NamedTuple):
+Findings = dict[nn.Module, Finding]
+Classes = tuple[type, ...]
+
+
+class _SoftmaxCall(NamedTuple):
     """A Python call of softmax, which a converted block can redirect."""
 
     entry: dict[str, Any]  # The block's record of it, if it is attention. See `softmax_layout.py`.
@@ -56,12 +58,12 @@ class _Call(NamedTuple):
 class ExampleRun:
     """What an example showed. With no example, everything is empty."""
 
-    found: dict[nn.Module, Finding] = field(default_factory=dict)
+    found: Findings = field(default_factory=dict)
     # Each module that ran, with the lines that were running whenever it called softmax, `exp` or SDPA.
     modules: dict[nn.Module, set[Line]] = field(default_factory=dict)
     harmless_lines: set[Line] = field(default_factory=set)  # These ran, and never around an attention.
     has_quiet_attention: bool = False
-    calls: dict[TracedSoftmax, _Call] = field(default_factory=dict)
+    calls: dict[TracedSoftmax, _SoftmaxCall] = field(default_factory=dict)
     owners: dict[TracedSoftmax, nn.Module] = field(default_factory=dict)  # Each attention has its block.
 
     def layout(self, block: nn.Module, blocks: Container[nn.Module]) -> dict[str, Any]:
@@ -72,9 +74,8 @@ class ExampleRun:
             if frame.module is block:
                 passes[frame].append(self._entry(softmax, block))
         longest, *others = sorted(passes.values(), key=len, reverse=True) or [[]]
-        return {
-            "calls": without_repeats(longest + [x for calls in others for x in calls if x not in longest])
-        }
+        more = [x for calls in others for x in calls if x not in longest]
+        return {"calls": without_repeats(longest + more)}
 
     def _entry(self, softmax: TracedSoftmax, block: nn.Module) -> dict[str, Any]:
         entry, is_projected = self.calls[softmax]
@@ -89,13 +90,7 @@ class ExampleRun:
         return {**entry, "attends": attends, "heads": heads}
 
 
-def run_example(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    is_block: Callable[[nn.Module], bool],
-    listed: tuple[type, ...],
-) -> ExampleRun:
+def run_example(model: nn.Module, args: Any, kwargs: Any, is_block: IsBlock, listed: Classes) -> ExampleRun:
     """Only blocks are reported, and `listed` are the classes in the user's `blocks`."""
     recorder = _Recorder(is_block, listed)
     recorder.watch(model, args, kwargs)
@@ -109,7 +104,7 @@ class _Recorder(TorchFunctionMode):
 
     tracer: Tracer
 
-    def __init__(self, is_block: Callable[[nn.Module], bool], listed: tuple[type, ...]) -> None:
+    def __init__(self, is_block: IsBlock, listed: Classes) -> None:
         super().__init__()
         self.is_block, self.listed, self.run = is_block, listed, ExampleRun()
         self.in_sdpa = self.after_product = False
@@ -129,9 +124,7 @@ class _Recorder(TorchFunctionMode):
         if self.is_block(softmax.running[-1].module):
             self.softmaxes[softmax] = running_lines()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if events.is_muted():
             return func(*args, **kwargs)
@@ -151,12 +144,10 @@ class _Recorder(TorchFunctionMode):
             for softmax in filter(self.softmaxes.__contains__, self.tracer.flow.tag_of(result).sources):
                 entry = {"ndim": logits.ndim, "dim": dim, "product": self.after_product}
                 entry |= {"site": site_name(softmax.line), "heads": _head_layout(logits, scores, dim)}
-                self.run.calls[softmax] = _Call(entry, scores.role == Role.PROJECTED)
+                self.run.calls[softmax] = _SoftmaxCall(entry, scores.role == Role.PROJECTED)
         return result
 
-    def add_sdpa(
-        self, running: list[Frame], query: Tensor, key: Tensor, value: Tensor, **unused: Any
-    ) -> None:
+    def add_sdpa(self, running: list[Frame], query: Tensor, key: Tensor, value: Tensor, **_: Any) -> None:
         module = self.innermost_listed(running) or running[-1].module
         heads = query.shape[1] if query.ndim == 4 else None
         before = self.run.found.get(module, Finding(module, heads))

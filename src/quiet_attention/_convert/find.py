@@ -1,5 +1,7 @@
 """Lists all of a model's attention, from its modules' classes, their code and what an example showed."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import nn
 
@@ -7,7 +9,7 @@ from .._sinks import is_converted, settings_of
 from .._trace.softmaxes import has_attention_name
 from .._trace.stack import Line
 from .apply import Integration
-from .example_run import ExampleRun, Finding
+from .example_run import Classes, ExampleRun, Finding, Findings
 from .heads import has_builtin_sinks, stated_heads
 from .names import graph_attends
 from .question import Doubt
@@ -16,39 +18,22 @@ from .reading import Reading
 # This attribute of a module names classes that look like attention, and in which an example found none.
 CLEARED = "_quiet_cleared"
 _GRAPH = "attends in an fx, exported or TorchScript graph: convert the model that it was made from"
+_STAYS_ORDINARY = "would stay ordinary softmax: call quiet_attention or apply_sink there"
 _WRITTEN_OUT = "may have attention that is written out"
 # A class that is named as attention accounts for its name by one of these: it is quiet, or it is a gate.
 _ACCOUNTS = {"quiet_attention", "softmax1", "Softmax1", "apply_sink", "sigmoid", "Sigmoid"}
 
 
-def find_attention(
-    model: nn.Module, integration: Integration, listed: tuple[type, ...], example: ExampleRun
-) -> tuple[dict[nn.Module, Finding], set[str]]:
-    """A finding for each module that is or may be attention, and the classes for `CLEARED`."""
-    finder = _Finder(model, integration, listed, example)
-    for module in reversed(list(model.modules())):  # Children come before their parents.
-        finding = (
-            finder.judge(module)
-            if integration.is_block(module)
-            else Finding(problem=integration.refusal(module))
-        )
-        if finding is not None:
-            finder.found[module] = finding
-            finder.accounted.add(module)
-    return finder.found, finder.cleared
+class Finder:
+    """Its `found` has a finding for each module that is or may be attention. `cleared` is for `CLEARED`."""
 
-
-class _Finder:
-    def __init__(
-        self, model: nn.Module, integration: Integration, listed: tuple[type, ...], example: ExampleRun
-    ):
+    def __init__(self, model: nn.Module, integration: Integration, listed: Classes, example: ExampleRun):
         self.integration, self.listed, self.example = integration, listed, example
         self.modules = set(model.modules())
-        self.found: dict[nn.Module, Finding] = {}
+        self.found: Findings = {}
         self.accounted: set[nn.Module] = set()
-        self.cleared = (
-            set() if example.modules else {x for y in self.modules for x in vars(y).get(CLEARED, ())}
-        )
+        remembered = {name for module in self.modules for name in vars(module).get(CLEARED, ())}
+        self.cleared = set() if example.modules else remembered
         # A layer that the example skipped is like another of its class that ran.
         self.twins = {(type(x), stated_heads(x)): finding for x, finding in example.found.items()}
         self.kin = {type(x): finding for x, finding in example.found.items()}
@@ -56,9 +41,15 @@ class _Finder:
         # A block redirects the calls of its children too, and of those whose methods it calls directly.
         blocks = (x for x in self.modules if isinstance(x, listed) or is_converted(x) or x in example.found)
         self.in_block = {x for block in filter(integration.is_block, blocks) for x in block.modules()}
+        for module in reversed(list(model.modules())):  # Children come before their parents.
+            if (finding := self.judge(module)) is not None:
+                self.found[module] = finding
+                self.accounted.add(module)
 
     def judge(self, module: nn.Module) -> Finding | None:
-        """The finding for a module that would be a block, or None if it does not attend."""
+        """The module's finding, or None if it does not attend."""
+        if not self.integration.is_block(module):
+            return Finding(problem=self.integration.refusal(module))
         if isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule)) and graph_attends(module):
             return Finding(problem=_GRAPH)
         seen = self.example.found.get(module)
@@ -73,7 +64,7 @@ class _Finder:
     def judge_other_paths(self, reading: Reading, seen: Finding) -> Finding:
         """A converted block catches a softmax on a path that the example missed, but not an `exp`."""
         lines = reading.exp_lines() - self.example.modules[reading.module]
-        return seen._replace(doubt=_doubt(lines)) if lines and not seen.doubt else seen
+        return seen._replace(doubt=_doubtful(_WRITTEN_OUT, lines).doubt) if lines and not seen.doubt else seen
 
     def judge_code(self, reading: Reading) -> Finding | None:
         module, example = reading.module, self.example
@@ -87,19 +78,16 @@ class _Finder:
             return self.judge_listed(reading)
         if module in self.in_block and self.is_covered(reading):
             return None
+        if reading.kernel and reading.calls_sdpa:
+            return _doubtful(f"may attend by {reading.kernel} in place of SDPA")
         if reading.kernel:
-            if reading.calls_sdpa:
-                return Finding(doubt=Doubt(f"may attend by {reading.kernel} in place of SDPA", None))
-            remedy = "call quiet_attention or apply_sink there"
-            return Finding(
-                problem=f"can attend by {reading.kernel}, which would stay ordinary softmax: {remedy}"
-            )
+            return Finding(problem=f"can attend by {reading.kernel}, which {_STAYS_ORDINARY}")
         if lines:
-            return Finding(doubt=_doubt(lines))
+            return _doubtful(_WRITTEN_OUT, lines)
         if reading.calls_sdpa:
             return Finding()
         if settings_of(module) is not None:  # An example found it once, and `where` left it out.
-            return Finding(doubt=Doubt("was not seen to attend", None))
+            return _doubtful("was not seen to attend")
         if reading.names & _ACCOUNTS:
             self.accounted.add(module)
         is_unexplained = has_attention_name(module) and self.accounted.isdisjoint(module.modules())
@@ -107,9 +95,7 @@ class _Finder:
             if has_run or type(module) in self.ran_without_attention:
                 self.cleared.add(type(module).__qualname__)
             elif type(module).__qualname__ not in self.cleared:
-                return Finding(
-                    doubt=Doubt("is named as attention, and its code does not show how it attends", None)
-                )
+                return _doubtful("is named as attention, and its code does not show how it attends")
         return None
 
     def judge_listed(self, reading: Reading) -> Finding:
@@ -120,7 +106,7 @@ class _Finder:
             return Finding()
         if reading.module in self.example.modules:
             return Finding(problem="is in blocks, but on the example it called neither softmax nor SDPA")
-        return Finding(doubt=Doubt("is in blocks and shows no call of SDPA, so it needs an example", None))
+        return _doubtful("is in blocks and shows no call of SDPA, so it needs an example")
 
     def is_covered(self, reading: Reading) -> bool:
         """Whether the block around this module redirects its attention."""
@@ -146,5 +132,5 @@ class _Finder:
         return lines - self.example.harmless_lines
 
 
-def _doubt(lines: set[Line]) -> Doubt:
-    return Doubt(_WRITTEN_OUT, min(lines, key=lambda line: (line[0].co_filename, line[1])))
+def _doubtful(what: str, lines: Iterable[Line] = ()) -> Finding:
+    return Finding(doubt=Doubt(what, min(lines, key=lambda x: (x[0].co_filename, x[1]), default=None)))

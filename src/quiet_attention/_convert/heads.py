@@ -7,9 +7,8 @@ _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead"
 
 def has_builtin_sinks(module: nn.Module) -> bool:
     """Whether the module was built with sinks, as gpt-oss's are."""
-    return isinstance(getattr(module, "sinks", None), Tensor) or isinstance(
-        getattr(module, "sink_proj", None), nn.Module
-    )
+    sinks, projection = getattr(module, "sinks", None), getattr(module, "sink_proj", None)
+    return isinstance(sinks, Tensor) or isinstance(projection, nn.Module)
 
 
 def stated_heads(*holders: object) -> int | None:

@@ -76,7 +76,7 @@ class _Subclassed(Kind):
         super().undo(module)
 
 
-class Multihead(_Subclassed):
+class MultiheadKind(_Subclassed):
     """`nn.MultiheadAttention`, which becomes `QuietAttention`."""
 
     def takes(self, module: nn.Module) -> bool:
@@ -86,7 +86,7 @@ class Multihead(_Subclassed):
         super().check(name, module)
         if type(module).forward in (nn.MultiheadAttention.forward, QuietAttention.forward):
             return
-        code = Reading(module, set(module.modules()), only_forward=True)
+        code = Reading(module, only_forward=True)
         reaches_ours = is_converted(module) or {"super", "forward"} <= code.names
         attends = code.calls_sdpa or code.kernel or "MultiheadAttention" in code.names
         if attends or code.softmax_lines(products=2, sums=False) or not reaches_ours:
@@ -112,7 +112,7 @@ class Multihead(_Subclassed):
         super().undo(module)
 
 
-class Block(_Subclassed):
+class BlockKind(_Subclassed):
     """Any other module. While it runs, its calls of SDPA and its attention's softmax are redirected."""
 
     def takes(self, module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 from .._trace.softmaxes import TracedSoftmax
 from .._trace.stack import Line
 
+IsBlock = Callable[[nn.Module], bool]
 MIXES = "mixes activations by a softmax"
 
 
@@ -20,7 +21,7 @@ def label(name: str, module: nn.Module) -> str:
     return f"{name or 'model'} ({type(module).__name__})"
 
 
-def reason_to_leave(softmax: TracedSoftmax, is_block: Callable[[nn.Module], bool]) -> str | None:
+def reason_to_leave(softmax: TracedSoftmax, is_block: IsBlock) -> str | None:
     """Why a softmax stays as it is. A module that is no block is known to attend in another place."""
     is_in_layer = not all(is_block(frame.module) for frame in softmax.running)
     is_step = is_in_layer and not softmax.is_attention

@@ -17,8 +17,8 @@ _SAMPLES = re.compile("multinomial|Categorical")
 class Reading:
     """The mentions of each method of one module. Nothing is kept by class, as instances hold other code."""
 
-    def __init__(self, module: nn.Module, registered: Container[nn.Module], only_forward: bool = False):
-        self.module, self.methods = module, {}
+    def __init__(self, module: nn.Module, registered: Container[nn.Module] = (), only_forward: bool = False):
+        self.module, self.methods, registered = module, {}, registered or set(module.modules())
         for name, function in _methods(module).items():
             if name == "forward" or not only_forward:
                 reach = Reach(function, module, registered)
@@ -27,9 +27,8 @@ class Reading:
         self.mentions: set[Mention] = set().union(*self.methods.values())
         self.names = {x.name for x in self.mentions}
         self.calls_sdpa = any(map(SDPA.fullmatch, self.names))
-        self.kernel = (
-            None if "apply_sink" in self.names else min(filter(KERNEL.fullmatch, self.names), default=None)
-        )
+        kernels = () if "apply_sink" in self.names else filter(KERNEL.fullmatch, self.names)
+        self.kernel = min(kernels, default=None)
 
     def softmax_lines(self, *, products: int = 1, sums: bool = True) -> set[Line]:
         """Each softmax of a method that also has this many matrix products, or a sum if `sums`."""
@@ -57,11 +56,8 @@ class Reading:
     def attending_methods(self) -> set[str]:
         """The methods that may attend in their own code, and not only by calling another that does."""
         attending = {name: x for name, x in self.methods.items() if _may_attend(x)}
-        return {
-            name
-            for name, mentions in attending.items()
-            if _may_attend(mentions.difference(*(x for x in attending.values() if x < mentions)))
-        }
+        own = {k: x.difference(*(y for y in attending.values() if y < x)) for k, x in attending.items()}
+        return {name for name, mentions in own.items() if _may_attend(mentions)}
 
 
 def _methods(module: nn.Module) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Turns `convert`'s arguments into an entry for each module, and refuses those that cannot take effect."""
+"""Turns `convert`'s arguments into a plan for each module, and refuses those that cannot take effect."""
 
 import math
 from dataclasses import replace
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._core.checks import Backend, Sink
-from .._sinks import Settings, is_converted, learns_sink
-from .apply import Entry, Integration
-from .example_run import Finding
+from .._sinks import Settings, is_converted, learns_sink, sink_values
+from .apply import Integration, Plan
+from .example_run import Finding, Findings
 from .heads import has_builtin_sinks, module_heads
 from .reading import Reading
 from .softmax_layout import heads_of, is_written_out
@@ -29,27 +29,17 @@ def first_of(items: list[str]) -> str:
     return items[0] + (f" (and {len(items) - 1} more)" if len(items) > 1 else "")
 
 
-def make_entries(
-    model: nn.Module,
-    chosen: dict[nn.Module, str],
-    found: dict[nn.Module, Finding],
-    layouts: dict[nn.Module, dict[str, Any]],
-    request: Request,
-    integration: Integration,
-) -> dict[nn.Module, Entry]:
-    """An entry for each chosen module, and one that leaves out each other module that is still stock."""
-    entries = {}
+def make_plans(
+    chosen: dict[Any, str], found: Findings, layouts: Any, request: Request, integration: Integration
+) -> dict[nn.Module, Plan]:
+    """A plan for each chosen module, and one that leaves out each other module that is still stock."""
+    plans = {}
     for module, name in chosen.items():
-        name = name or "model"
-        if is_converted(module):
-            settings = vars(module)["_quiet"]
-        else:
-            settings = integration.first_settings(
-                module, Settings(softmax=layouts.get(module), bias_is_unchecked=True)
-            )
+        name, fresh = name or "model", Settings(softmax=layouts.get(module), bias_is_unchecked=True)
+        settings = module._quiet if is_converted(module) else integration.first_settings(module, fresh)
         settings = replace(settings, backend=request.backend or settings.backend)
         if _has_own_sinks(module, integration):
-            entries[module] = Entry(settings)
+            plans[module] = Plan(settings)
             continue
         _check_effect(name, module, settings, request)
         if request.fits_sink and not _has_zero_key(module):
@@ -59,16 +49,15 @@ def make_entries(
         learns = bool(request.learn_sink) and not learns_sink(module)
         by_head = learns or isinstance(settings.sink, Tensor)
         heads = _count_heads(name, module, settings, found[module]) if by_head else None
-        entries[module] = Entry(settings, heads if learns else None)
+        plans[module] = Plan(settings, heads if learns else None)
 
-    _check_any_effect(chosen, entries, request, integration)
-    _check_trainable(model, [module for module, entry in entries.items() if entry.learned_heads])
+    _check_any_effect(chosen, plans, request, integration)
     left_out = [module for module in found if module not in chosen and not is_converted(module)]
-    return entries | {module: Entry(Settings(left_out=True, by_where=True)) for module in left_out}
+    return plans | {module: Plan(Settings(left_out=True, by_where=True)) for module in left_out}
 
 
 def _check_any_effect(
-    chosen: dict[nn.Module, str], entries: dict[nn.Module, Entry], request: Request, integration: Integration
+    chosen: dict[nn.Module, str], plans: dict[nn.Module, Plan], request: Request, integration: Integration
 ) -> None:
     """Refuse an argument that every chosen module would ignore."""
     names = first_of([name or "model" for name in chosen.values()] or ["the model"])
@@ -79,19 +68,17 @@ def _check_any_effect(
             f"sink and learn_sink have no effect on {names}, where the architecture has sinks of its own: "
             "leave them out"
         )
-    if request.backend not in (None, "auto", "reference") and all(
-        is_written_out(entry.settings.softmax) and not Reading(x, set(x.modules())).calls_sdpa
-        for x, entry in entries.items()
-    ):
+    has_backend = (not is_written_out(y.softmax) or Reading(x).calls_sdpa for x, (y, _) in plans.items())
+    if request.backend not in (None, "auto", "reference") and not any(has_backend):
         raise ValueError(
             f"backend={request.backend!r} has no effect on {names}, whose attention is written out and "
             "runs on softmax1: leave it out"
         )
 
 
-def heads_to_fit(entries: dict[nn.Module, Entry]) -> dict[nn.Module, int]:
+def heads_to_fit(plans: dict[nn.Module, Plan]) -> dict[nn.Module, int]:
     """The modules whose sinks "auto" fits. One that was trained with a zero key keeps its sink of 0."""
-    return {x: heads for x, (_, heads) in entries.items() if heads and not _has_zero_key(x)}
+    return {x: heads for x, (_, heads) in plans.items() if heads and not _has_zero_key(x)}
 
 
 def _has_own_sinks(module: nn.Module, integration: Integration) -> bool:
@@ -104,15 +91,11 @@ def _has_zero_key(module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) and module.add_zero_attn
 
 
-def _values(sink: Sink) -> list[float]:
-    return sink.tolist() if isinstance(sink, Tensor) else [sink]
-
-
 def _check_effect(name: str, module: nn.Module, settings: Settings, request: Request) -> None:
     """Refuse a sink that this module would ignore. `settings` still has the one from before this call."""
     sink, fits, learn_sink, backend = request
-    changes = fits or (sink is not None and _values(sink) != _values(settings.sink))
-    is_off = not fits and max(_values(settings.sink if sink is None else sink)) == -math.inf
+    changes = fits or (sink is not None and sink_values(sink) != sink_values(settings.sink))
+    is_off = not fits and max(sink_values(settings.sink if sink is None else sink)) == -math.inf
     if learns_sink(module):
         # The call that added these sinks may be repeated, as by a notebook's cell.
         if changes or (sink is not None and not learn_sink) or learn_sink is False:
@@ -127,9 +110,7 @@ def _check_effect(name: str, module: nn.Module, settings: Settings, request: Req
             f"sink={settings.sink}: revert the model, convert it, and then absorb it"
         )
     elif learn_sink and is_off:
-        raise ValueError(
-            f"learn_sink has no effect on {name}, since a sink of -inf has no gradient: pass a finite one"
-        )
+        raise ValueError(f"learn_sink has no effect on {name}, as -inf has no gradient: pass a finite sink")
     elif changes and not fits and _has_zero_key(module) and not is_converted(module):
         raise ValueError(
             f"sink must be 0 for {name}, whose add_zero_attn=True is a sink of 0 that the weights rely on, "
@@ -158,12 +139,11 @@ def _count_heads(name: str, module: nn.Module, settings: Settings, finding: Find
     return heads
 
 
-def _check_trainable(model: nn.Module, learners: list[nn.Module]) -> None:
+def check_trainable(model: nn.Module, plans: dict[nn.Module, Plan]) -> None:
     """Refuse to add learned sinks inside a wrapper that would not know of the new parameters."""
+    learners = [module for module, plan in plans.items() if plan.learned_heads]
     if learners and any(hasattr(x, "peft_config") for x in model.modules()):
-        raise ValueError(
-            "learn_sink must come before get_peft_model, or the adapter would not save the sinks"
-        )
+        raise ValueError("learn_sink must come before get_peft_model, or the adapter would lack the sinks")
     wrappers = (x for x in model.modules() if isinstance(x, nn.parallel.DistributedDataParallel))
     replicated = {module for wrapper in wrappers for module in wrapper.modules()}
     if any(x in replicated or hasattr(x, "_is_fsdp_managed_module") for x in learners):

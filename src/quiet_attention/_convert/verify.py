@@ -1,4 +1,4 @@
-"""`verify`: run a model and prove which attention it used."""
+"""`verify`: run a model and prove which attention it used. `convert` makes the same check on its example."""
 
 import math
 from collections.abc import Mapping
@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._core.checks import Sink
+from .._core import events
+from .._core.checks import Sink, check_module
+from .._core.position_bias import can_judge, drifts
 from .._sinks import is_converted, settings_of
 from .._trace.batches import unpack_batch
 from .._trace.softmaxes import TracedSoftmax
+from .._trace.stack import running_module
 from .._trace.tracer import TracedAttention, trace_attention
 from .blocks import QuietBlock
 from .question import MIXES, Doubt, question, reason_to_leave
+from .softmax_layout import is_written_out
 
 
 class _Run(NamedTuple):
@@ -80,9 +84,8 @@ def check_converted(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     _check_quiet(model, ran, [x for x in ran.attention if not x.ours])
 
 
-def check_runnable(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+def check_runnable(model: nn.Module) -> None:
+    check_module("model", model)
     if any(nn.parameter.is_lazy(x) for x in (*model.parameters(), *model.buffers())):
         raise ValueError("model must be initialised, got one with lazy parameters: run it once first")
 
@@ -156,3 +159,27 @@ def _describe(sink: Sink) -> str:
     low, high = sink.min().item(), sink.max().item()
     span = f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
     return span if sink.numel() == 1 else f"{span} ({sink.numel()} values)"
+
+
+def drifting_module(model: nn.Module, args: Any, kwargs: Any, modules: set[nn.Module]) -> nn.Module | None:
+    """The first of these converted modules whose bias drifts on the example.
+
+    The model runs with every product of queries and keys set to zero, so that the logits are the bias alone.
+    """
+    faulty = []
+
+    def check_call(event: events.Event) -> None:
+        if (call := event.call) is not None:
+            bias, is_causal, shape = call.mask, call.band.high == 0, (call.query.shape[2], call.key.shape[2])
+        elif event.route == "softmax1" and event.input is not None and event.input.ndim > 1:
+            bias, is_causal = event.input.movedim(event.dim, -1), False
+            shape = (bias.shape[-2], bias.shape[-1])
+        else:
+            return
+        if bias is not None and can_judge(bias, shape[0]) and drifts(bias, *shape, is_causal):
+            faulty.append(running_module(modules))
+
+    with events.subscribed(check_call), trace_attention(model, lambda attention: None) as tracer:
+        tracer.zero_scores_in = {x for x in modules if is_written_out(vars(x)["_quiet"].softmax)}
+        model(*args, **kwargs)
+    return next((module for module in faulty if module is not None), None)

@@ -28,6 +28,14 @@ class SinkKeys(NamedTuple):
         return SinkKeys(self.key, self.value, *(None if x is None else function(x) for x in self[2:]))
 
 
+# The names of `Call.tensors()`, in their order.
+TENSORS = ("query", "key", "value", "mask", "sink", *(f"sink_{x}" for x in SinkKeys._fields), "offsets")
+
+
+def sink_keys_of(key: Any, value: Tensor | None) -> SinkKeys | None:
+    return None if key is None and value is None else SinkKeys(key, value)
+
+
 class Call(NamedTuple):
     """The tensors and options of one attention call, after `prepare` has checked and reshaped them.
 
@@ -53,10 +61,7 @@ class Call(NamedTuple):
         return any(compat.needs_grad(tensor) for tensor in self.tensors())
 
     def tensors(self) -> tuple[Any, ...]:
-        """Query, key, value, mask, sink, the four of `SinkKeys`, and the documents' offsets, each or None.
-
-        An autograd function sees only those tensors that are passed as arguments of their own.
-        """
+        """Each of `TENSORS`, or None. An autograd function sees only tensors that are its own arguments."""
         query, key, value, mask, sink, _, _, _, _, packing, sink_keys = self
         offsets = None if packing is None else packing.offsets
         sinks = sink if isinstance(sink, Tensor) else None
@@ -75,7 +80,7 @@ class Call(NamedTuple):
 
     def without_tensors(self) -> "Call":
         """The call's options alone, which an autograd context can hold without keeping memory alive."""
-        return self.with_tensors((None,) * 10)
+        return self.with_tensors((None,) * len(TENSORS))
 
     def with_additive_mask(self) -> "Call":
         query, key, value, mask, *rest = self

@@ -15,6 +15,10 @@ Window = tuple[int | None, int | None]
 
 BACKENDS = get_args(Backend)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_NO_FX = (
+    "torch.fx cannot trace quiet attention: make its module a leaf (for prepare_fx, list it in "
+    "set_non_traceable_module_classes), or use torch.export"
+)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,10 +26,19 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def cast_dtype(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
+    """The dtype that autocast gives a tensor, if it is on and casts to `autocast`."""
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return autocast if autocast is not None and is_cast else tensor.dtype
+
+
+def autocast_to(tensor: Tensor, autocast: torch.dtype | None) -> Tensor:
+    return tensor if autocast is None else tensor.to(cast_dtype(tensor, autocast))
+
+
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
-    if len(shape) > len(target):
-        return False
-    return all(shape[-i] == target[-i] or shape[-i] == 1 for i in range(1, len(shape) + 1))
+    axes = range(-len(shape), 0)
+    return len(shape) <= len(target) and all(shape[x] == target[x] or shape[x] == 1 for x in axes)
 
 
 def head_count(tensor: Tensor) -> int:
@@ -39,12 +52,7 @@ def is_causal_bias(mask: object) -> bool:
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        hint = ""
-        if isinstance(value, torch.fx.Proxy):
-            hint = (
-                ". torch.fx cannot trace quiet attention: make its module a leaf (for prepare_fx, list it in "
-                "set_non_traceable_module_classes), or use torch.export"
-            )
+        hint = f". {_NO_FX}" if isinstance(value, torch.fx.Proxy) else ""
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}{hint}")
 
 
@@ -55,8 +63,14 @@ def check_floating(name: str, value: Tensor) -> None:
 
 
 def check_device(name: str, value: Tensor, device: torch.device) -> None:
+    check_tensor(name, value)
     if value.device != device:
         raise ValueError(f"{name} must be on {device} like the other inputs, got device {value.device}")
+
+
+def check_module(name: str, value: object) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be an nn.Module, got {type(value).__name__}")
 
 
 def check_flag(name: str, value: object) -> None:
@@ -101,10 +115,9 @@ def check_window(window: Any) -> Window | None:
     """The window as a tuple, or None when it is unbounded on both sides."""
     if window is None:
         return None
-    if not isinstance(window, (tuple, list)):
-        raise TypeError(f"window must be a pair (left, right), such as (255, 0), got {window!r}")
-    if len(window) != 2:
-        raise ValueError(f"window must be a pair (left, right), such as (255, 0), got {window!r}")
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        error = ValueError if isinstance(window, (tuple, list)) else TypeError
+        raise error(f"window must be a pair (left, right), such as (255, 0), got {window!r}")
     left, right = (None if side is None else check_integer("each side of window", side) for side in window)
     if (left is not None and left < 0) or (right is not None and right < 0):
         raise ValueError(f"each side of window must be at least 0, or None for unbounded, got {window!r}")
@@ -126,9 +139,7 @@ def check_sink(sink: Any, device: torch.device, dtype: torch.dtype) -> Sink:
     if not value < math.inf:
         raise ValueError(f"sink must be finite or -inf, got {sink!r}")
     largest = torch.finfo(accumulation_dtype(dtype)).max
-    if value > largest:
-        return largest
-    return -math.inf if value < -largest else value
+    return -math.inf if value < -largest else min(value, largest)
 
 
 def check_attention_sink(sink: Any, rows: Sequence[int], device: torch.device, dtype: torch.dtype) -> Sink:

@@ -26,17 +26,24 @@ from torch.compiler import is_dynamo_compiling
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CPU = torch.device("cpu")
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+
+SDPA_CHOICE = torch.ops.aten._fused_sdp_choice.default
+STOCK_SDPA = torch._C._nn.scaled_dot_product_attention  # This stays the same if someone patches `F`.
+transforming = _are_functorch_transforms_active  # Whether a `torch.func` transform is running.
+running_trace = torch._guards.TracingContext.try_get  # It stands for the graph that is being traced, if any.
+function_modes = torch.overrides._get_current_function_mode_stack  # Those that this thread has entered.
+assert_in_graph = torch._assert_async  # A graph makes this check each time, without waiting for the device.
+no_torch_function = torch._C._disabled_torch_function_impl  # With it, a subclass acts as a plain tensor.
+leaves = torch.utils._pytree.tree_leaves  # Everything inside nested tuples, lists and dicts.
+map_only = torch.utils._pytree.tree_map_only  # It maps the leaves of one type, and keeps the nesting.
 
 
 def eager_modes() -> tuple[Any, ...] | None:
     """Whether gradients, autocast and flash attention are on. None under a tracer or a transform."""
-    if (
-        is_dynamo_compiling()
-        or compiler._is_compiling_flag
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    ):
+    is_traced = is_dynamo_compiling() or compiler._is_compiling_flag or _is_tracing()
+    if is_traced or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
     return is_grad_enabled(), _is_any_autocast_enabled(), _get_flash_sdp_enabled()
 
@@ -59,11 +66,6 @@ def flash_implementation() -> str | None:
     """The flash attention that has been activated in place of torch's own, such as "FA4" (torch 2.10)."""
     current = getattr(torch.nn.attention, "current_flash_attention_impl", None)
     return None if current is None else current()
-
-
-def transforming() -> bool:
-    """Whether a `torch.func` transform is running."""
-    return _are_functorch_transforms_active()
 
 
 def forward_mode() -> bool:
@@ -140,15 +142,11 @@ def may_overwrite() -> bool:
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast runs attention in, or None when it is off."""
     kind = "cpu" if device == _CPU else device.type  # Reading `device.type` takes a microsecond.
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return None
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if autocast_dtype(device) is None:
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
 
 
 def needs_grad(value: object) -> bool:
@@ -186,11 +184,6 @@ def break_graph() -> None:
         torch._dynamo.graph_break()
 
 
-def running_trace() -> object:
-    """An object that stands for the graph that the compiler is tracing now, or None."""
-    return torch._guards.TracingContext.try_get()
-
-
 def run_while_compiling(function: _F) -> _F:
     """Make `torch.compile` run a function and keep its result as a constant, rather than trace it.
 
@@ -224,9 +217,8 @@ def restoring_dispatch_flags() -> Iterator[None]:
     finally:
         vars(module).update(flags)
         if hasattr(module, "set_is_in_mode_without_ignore_compile_internals"):  # C++ has a copy of one flag.
-            module.set_is_in_mode_without_ignore_compile_internals(
-                module.is_in_any_mode_without_ignore_compile_internals()
-            )
+            flag = module.is_in_any_mode_without_ignore_compile_internals()
+            module.set_is_in_mode_without_ignore_compile_internals(flag)
 
 
 def version(tensor: Tensor) -> int:
@@ -234,37 +226,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-# As a subclass's `__torch_function__`, this makes every operator treat it as a plain tensor.
-no_torch_function = torch._C._disabled_torch_function_impl
-
-
 def is_plain(tensor: object) -> bool:
     """Whether this is a tensor, or of a subclass that changes no operator, as `nn.Parameter` is."""
     kind: Any = type(tensor)
-    return kind is Tensor or (
-        getattr(kind, "__torch_function__", None) is no_torch_function
-        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
-
-
-def assert_in_graph(condition: Tensor, message: str) -> None:
-    """A check that a compiled or captured graph makes each time it runs, without waiting for the device."""
-    torch._assert_async(condition, message)
-
-
-SDPA_CHOICE = torch.ops.aten._fused_sdp_choice.default
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-STOCK_SDPA = torch._C._nn.scaled_dot_product_attention  # This stays the same if someone patches `F`.
-
-
-def leaves(tree: Any) -> list[Any]:
-    """Everything inside nested tuples, lists and dicts."""
-    return torch.utils._pytree.tree_leaves(tree)
-
-
-def map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nested tuples, lists and dicts, with `function` applied to each instance of `kind`."""
-    return torch.utils._pytree.tree_map_only(kind, function, tree)
+    is_unchanged = getattr(kind, "__torch_function__", None) is no_torch_function
+    return kind is Tensor or (is_unchanged and kind.__torch_dispatch__ is Tensor.__torch_dispatch__)
 
 
 def nested_from_mask(padded: Tensor, real: Tensor) -> Tensor:
@@ -281,19 +247,9 @@ def by_name(names: Iterable[str], args: Iterable[Any]) -> dict[str, Any]:
     return dict(zip(names, args))  # noqa: B905, since torch 2.9's compiler reads `strict=False` as True.
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """The dict that holds a module's buffers. Writing to it runs no registration hook."""
-    return module._buffers
-
-
 def remove_hooks(module: torch.nn.Module, *functions: Callable[..., Any]) -> None:
     """Remove hooks of any kind whose handles are gone, as they are from a copied or unpickled module."""
-    for name in (
-        "_forward_pre_hooks",
-        "_forward_hooks",
-        "_state_dict_pre_hooks",
-        "_load_state_dict_pre_hooks",
-    ):
+    for name in _HOOKS:
         hooks = getattr(module, name)  # A hook for loading is inside a wrapper.
         for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in functions]:
             del hooks[key]
@@ -316,7 +272,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A subclass's `run` is given each operator that this thread calls, and returns its result."""
+
+    supports_higher_order_operators = True
+    run: Callable[..., Any]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(func, args, kwargs or {})
 
 
 class ModuleCall(NamedTuple):
@@ -335,11 +298,6 @@ def running_modules() -> list[ModuleCall]:
             found.append(ModuleCall(names["self"], names["args"], names["kwargs"], frame))
         frame = frame.f_back
     return found[::-1]
-
-
-def function_modes() -> list[Any]:
-    """The torch function modes that this thread has entered."""
-    return torch.overrides._get_current_function_mode_stack()
 
 
 def in_compiled_code() -> bool:

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .call import SinkKeys
 from .checks import check_attention_sink, check_tensor, head_count, is_causal_bias
-from .compat import STOCK_SDPA
+from .compat import STOCK_SDPA, is_distributed
+from .options import RawCall
 
 _HEADS = -3  # Axes count from the end here, since tensors with different ranks broadcast.
 
@@ -35,9 +37,7 @@ def local_heads(module: nn.Module, whole: Any, heads: int) -> Any:
     Such a module has DTensor weights but attends with plain tensors. Its sinks are replicated, as its norms
     are, so backward gathers the gradient of all heads on every rank.
     """
-    if not isinstance(whole, Tensor) or not (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+    if not isinstance(whole, Tensor) or not is_distributed():
         return whole
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -60,22 +60,13 @@ def local_heads(module: nn.Module, whole: Any, heads: int) -> Any:
     return whole
 
 
-def map_shards(
-    attention: Callable[..., Tensor],
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
-    sink: Any,
-    enable_gqa: bool,
-    sink_key: Any,
-    sink_value: Any,
-) -> Tensor:
-    """Call `attention(query, key, value, mask, sink, sink_key, sink_value)` on this rank's shard of DTensors.
+def map_shards(attention: Callable[[RawCall], Tensor], raw: RawCall) -> Tensor:
+    """Call `attention` on this rank's shard of DTensors.
 
     The inputs are redistributed so that only the batch and the heads are sharded. A rank then has whole
     sequences, and so counts each row's sink once. The output is sharded as the query was.
     """
+    query, key, value, mask, sink, options, offset, sink_keys, _ = raw
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not is_dtensor(tensor):
             raise TypeError(f"query, key and value must all be DTensors or none, got a plain {name}")
@@ -91,11 +82,14 @@ def map_shards(
             sink = local("sink", sink[:, None, None])[:, 0, 0]
         else:
             sink = local("sink", sink[..., None])[..., 0] if sink.ndim else local("sink", sink)
-    grouped = {"key": key, "value": value, "sink_key": sink_key, "sink_value": sink_value}
-    key, value, sink_key, sink_value = (
-        x if x is None else local(name, x, enable_gqa) for name, x in grouped.items()
-    )
-    return sharding.from_local(attention(local("query", query), key, value, mask, sink, sink_key, sink_value))
+    key, value = local("key", key, options.enable_gqa), local("value", value, options.enable_gqa)
+    if sink_keys is not None:
+        named = sink_keys._asdict().items()
+        sink_keys = SinkKeys._make(
+            x if x is None else local(f"sink_{y}", x, options.enable_gqa) for y, x in named
+        )
+    shard = RawCall(local("query", query), key, value, mask, sink, options, offset, sink_keys)
+    return sharding.from_local(attention(shard))
 
 
 class _Sharding:
@@ -118,13 +112,10 @@ class _Sharding:
         elif tensor.device_mesh != self.mesh:
             raise ValueError(f"{name} must be on the mesh of query, {self.mesh}, got {tensor.device_mesh}")
         splits = [axis is not None and self._can_shard(name, tensor, axis, grouped) for axis in self.axes]
-        placements: list[Any] = [
-            Shard(tensor.ndim + axis) if split else Replicate()
-            for axis, split in zip(self.axes, splits, strict=True)
-        ]
+        pairs = list(zip(self.axes, splits, strict=True))
+        placements = [Shard(tensor.ndim + axis) if split else Replicate() for axis, split in pairs]
         gradients = [
-            Partial() if axis is not None and not p.is_shard() else p
-            for axis, p in zip(self.axes, placements, strict=True)
+            Shard(tensor.ndim + x) if y else Replicate() if x is None else Partial() for x, y in pairs
         ]
         part: Tensor = tensor.redistribute(self.mesh, placements).to_local(grad_placements=gradients)
         if _HEADS in self.axes and head_count(tensor) > 1 and not splits[self.axes.index(_HEADS)]:
@@ -154,14 +145,8 @@ class _Sharding:
 
         axes = range(-output.ndim, 0)
         shape = torch.Size((self.query if axis in self.axes else output).shape[axis] for axis in axes)
-        whole = DTensor.from_local(
-            output.contiguous(),
-            self.mesh,
-            [Replicate() if axis is None else Shard(output.ndim + axis) for axis in self.axes],
-            run_check=False,
-            shape=shape,
-            stride=torch.empty(shape, device="meta").stride(),
-        )
-        return whole.redistribute(
-            self.mesh, [p if p.is_shard() else Replicate() for p in self.query.placements]
-        )
+        placements = [Replicate() if axis is None else Shard(output.ndim + axis) for axis in self.axes]
+        sizes: Any = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
+        whole = DTensor.from_local(output.contiguous(), self.mesh, placements, run_check=False, **sizes)
+        as_query = [p if p.is_shard() else Replicate() for p in self.query.placements]
+        return whole.redistribute(self.mesh, as_query)

@@ -1,6 +1,7 @@
 """The checker of stored records. A record is a JSON object, and a table says what each key must hold."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Field(NamedTuple):
 
 
 OBJECT = Field("an object", lambda x: isinstance(x, dict))
+TEXT = Field("a string", lambda x: isinstance(x, str))
 BOOLEAN = Field("true or false", lambda x: isinstance(x, bool))
 
 
@@ -36,14 +38,9 @@ def one_of(*values: object) -> Field:
 
 def list_of(item: Field, length: int | None = None) -> Field:
     """A list of this length, or else of any length but 0."""
-    return Field(
-        f"a list of {'one or more' if length is None else length} items, each {item.expected}",
-        lambda x: (
-            isinstance(x, list)
-            and (len(x) > 0 if length is None else len(x) == length)
-            and all(map(item.fits, x))
-        ),
-    )
+    expected = f"a list of {length or 'one or more'} items, each {item.expected}"
+    lengths = range(1, sys.maxsize) if length is None else [length]
+    return Field(expected, lambda x: isinstance(x, list) and len(x) in lengths and all(map(item.fits, x)))
 
 
 def damaged(path: str, problem: str) -> ValueError:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import compat
-from .checks import check_device, check_integer, check_tensor, is_causal_bias
+from .checks import check_device, check_integer, is_causal_bias
 from .host_cache import read_on_host
 
 
@@ -43,21 +43,16 @@ def additive_mask(
     if mask is None:
         return None
     if is_causal_bias(mask):
-        raise TypeError(
-            "attn_mask must be a bool or float tensor, got a CausalBias; pass is_causal=True and query_offset"
-        )
+        raise TypeError("attn_mask must be a tensor, got a CausalBias; pass is_causal=True and query_offset")
     batch, heads, queries, _ = query.shape
     columns = _check_mask("attn_mask", mask, query, keys, (queries,), (batch * heads, queries))
     if mask.ndim == 3:
         return _additive(mask, query).reshape(batch, heads, queries, columns)
-    if (
-        is_causal and keys is None and mask.shape == (1, 1) and offset != 0
-    ):  # This is for the new token alone.
+    if is_causal and keys is None and mask.shape == (1, 1) and offset != 0:  # It is for one new token alone.
         return None
     fits = keys is not None or (not compat.tracing() and columns == (offset or 0) + queries)
-    return (
-        None if is_causal and fits and _hides_only_the_future(mask, offset or 0) else _additive(mask, query)
-    )
+    is_redundant = is_causal and fits and _hides_only_the_future(mask, offset or 0)
+    return None if is_redundant else _additive(mask, query)
 
 
 def additive_padding(padding: Tensor | None, key: Tensor, keys: int | None, batched: bool) -> Tensor | None:
@@ -77,7 +72,6 @@ def merged_mask(attn_mask: Tensor | None, padding: Tensor | None) -> Tensor | No
 
 def _check_mask(name: str, mask: Tensor, query: Tensor, keys: int | None, *rows: tuple[int, ...]) -> int:
     """Check a mask that may have any of these rows, and return its number of columns."""
-    check_tensor(name, mask)
     check_device(name, mask, query.device)
     columns = (mask.shape or (0,))[-1] if keys is None else keys
     shapes = [(*x, columns) for x in rows]

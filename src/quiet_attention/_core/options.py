@@ -1,31 +1,16 @@
 """The options of an attention call, and the checks of all its arguments. No check reads a tensor's values."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from . import compat
+from . import checks, compat
 from .band import CAUSAL, FULL, Band
 from .call import SinkKeys
-from .checks import (
-    FLOATS,
-    Backend,
-    Sink,
-    Window,
-    broadcasts_to,
-    check_attention_sink,
-    check_backend,
-    check_device,
-    check_flag,
-    check_floating,
-    check_number,
-    check_probability,
-    check_tensor,
-    check_window,
-    head_count,
-)
+from .checks import Backend, Sink, Window, broadcasts_to, check_device, check_flag, check_number, head_count
+from .packing import Packing
 
 Shape = tuple[int, ...]
 
@@ -40,6 +25,20 @@ class Options(NamedTuple):
     window: Window | None = None
     softcap: float | None = None
     backend: Backend = "auto"
+
+
+class RawCall(NamedTuple):
+    """A call as it was made. `prepare` checks it, and turns it into a `Call`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    sink: Sink
+    options: Options
+    query_offset: int | None = None
+    sink_keys: SinkKeys | None = None
+    packing: Packing | None = None
 
 
 class CheckedOptions(NamedTuple):
@@ -60,35 +59,27 @@ class CheckedOptions(NamedTuple):
     uses_all_keys: bool = False  # Some query sees each key, in every call with this signature.
 
 
-def check_arguments(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    sink: Sink,
-    options: Options,
-    has_offset: bool,
-    sink_keys: SinkKeys | None,
-) -> CheckedOptions:
+def check_arguments(raw: RawCall) -> CheckedOptions:
     """Raise for any argument of `quiet_attention` that is wrong, or that does not fit the others."""
+    query, key, value, mask, sink, options, query_offset, sink_keys, _ = raw
     dropout_p, is_causal, scale, enable_gqa, window, softcap, backend = options
     check_flag("is_causal", is_causal)
     check_flag("enable_gqa", enable_gqa)
     autocast, dtype = _check_inputs(query, key, value)
     q, k, v = (tuple(x.shape) for x in (query, key, value))
     leading = _leading_shape(q, k, v, enable_gqa)
-    band = _band(q[-2], k[-2], is_causal, check_window(window), has_offset)
+    band = _band(q[-2], k[-2], is_causal, checks.check_window(window), query_offset is not None)
     if mask is not None:
-        _check_mask(mask, query.device, autocast, dtype, (*leading, q[-2], k[-2]))
-    sink = check_attention_sink(sink, (*leading, q[-2]), query.device, dtype)
+        _check_mask(mask, query, autocast, (*leading, q[-2], k[-2]))
+    sink = checks.check_attention_sink(sink, (*leading, q[-2]), query.device, dtype)
     if sink_keys is not None:
-        _check_sink_keys(sink_keys, query, key, value, autocast, leading)
-    dropout_p = check_probability("dropout_p", dropout_p)
+        _check_sink_keys(sink_keys, raw, autocast, leading)
+    dropout_p = checks.check_probability("dropout_p", dropout_p)
     if softcap is not None:
         softcap = check_number("softcap", softcap)
         if not 0.0 < softcap < math.inf:
             raise ValueError(f"softcap must be positive and finite, got {softcap!r}")
-    check_backend(backend)
+    checks.check_backend(backend)
     sign, scale = _split_scale(scale, q[-1])
     is_4d = len(q) == len(k) == len(v) == 4
     return CheckedOptions(
@@ -120,11 +111,10 @@ def _split_scale(scale: float | None, width: int) -> tuple[float, float]:
     return (-1.0, -scale) if scale < 0.0 else (0.0, 1.0)
 
 
-def causal_bias_as_window(
-    query: Tensor, key: Tensor, mask: Any, options: Options, offset: int | None
-) -> tuple[Options, int]:
+def without_causal_bias(raw: RawCall) -> RawCall:
     """Replace a `causal_upper_left` or `causal_lower_right` mask by an equivalent window and query offset."""
-    is_causal, window = options.is_causal, options.window
+    query, key, mask, offset = raw.query, raw.key, cast(Any, raw.mask), raw.query_offset
+    is_causal, window = raw.options.is_causal, raw.options.window
     check_flag("is_causal", is_causal)
     _check_inputs(query, key, key)
     queries, keys = query.shape[-2], key.shape[-2]
@@ -140,36 +130,30 @@ def causal_bias_as_window(
                 f"drop one of them, or pass query_offset (got L = {queries}, S = {keys})"
             )
         offset = diagonal
-    left, right = check_window(window) or (None, None)
+    left, right = checks.check_window(window) or (None, None)
     right = 0 if is_causal else right
     # The new offset is the last key that the first query sees, so the new window has no right side.
     high = diagonal if right is None else min(offset + right, diagonal)
-    if left is not None and offset - left > high:
-        # No key is visible. A window's side cannot be negative, so the queries move past the last key.
-        return options._replace(is_causal=False, window=(0, 0)), keys
     left = None if left is None else high - offset + left
-    return options._replace(is_causal=False, window=(left, 0)), high
+    if left is not None and left < 0:  # No key is visible, so the queries move past the last one.
+        left, high = 0, keys
+    options = raw.options._replace(is_causal=False, window=(left, 0))
+    return raw._replace(mask=None, options=options, query_offset=high)
 
 
 def _check_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[torch.dtype | None, torch.dtype]:
     """Returns autocast's dtype, or None if it is off, and the dtype that attention runs in."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS or tensor.ndim < 2:
-            check_floating(name, tensor)
+        if not isinstance(tensor, Tensor) or tensor.dtype not in checks.FLOATS or tensor.ndim < 2:
+            checks.check_floating(name, tensor)
             raise ValueError(f"{name} must have shape (..., length, width), got {tuple(tensor.shape)}")
     check_device("key", key, query.device)
     check_device("value", value, query.device)
     autocast = compat.autocast_dtype(query.device)
-    q, k, v = (dtype_after_autocast(x, autocast) for x in (query, key, value))
+    q, k, v = (checks.cast_dtype(x, autocast) for x in (query, key, value))
     if not q == k == v:
         raise TypeError(f"query, key and value must have one dtype, got {q}, {k} and {v}")
     return autocast, q
-
-
-def dtype_after_autocast(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
-    if autocast is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor.dtype
-    return autocast
 
 
 def _leading_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> Shape:
@@ -192,40 +176,34 @@ def _leading_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> 
                 )
             shape = (*shape[:-1], heads)
         merged = [1] * (len(shape) - len(leading)) + list(leading)
-        for axis in range(-len(shape), 0):
-            if shape[axis] != merged[axis] and shape[axis] != 1:
-                if merged[axis] != 1:
-                    raise shape_error(
-                        "heads must match unless enable_gqa=True" if axis == -1 else "batches must broadcast"
-                    )
-                merged[axis] = shape[axis]
+        for axis in (x for x in range(-len(shape), 0) if shape[x] != merged[x] and shape[x] != 1):
+            if merged[axis] != 1:
+                rule = "heads must match unless enable_gqa=True" if axis == -1 else "batches must broadcast"
+                raise shape_error(rule)
+            merged[axis] = shape[axis]
         leading = tuple(merged)
     return leading
 
 
-def _check_mask(
-    mask: Tensor, device: torch.device, autocast: torch.dtype | None, dtype: torch.dtype, logits: Shape
-) -> None:
-    check_tensor("attn_mask", mask)
-    check_device("attn_mask", mask, device)
+def _check_mask(mask: Tensor, query: Tensor, autocast: torch.dtype | None, logits: Shape) -> None:
+    check_device("attn_mask", mask, query.device)
+    dtype = checks.cast_dtype(query, autocast)
     if not broadcasts_to(mask.shape, logits):
         raise ValueError(f"attn_mask must broadcast to (..., L, S) = {logits}, got {tuple(mask.shape)}")
-    if mask.dtype != torch.float32 and dtype_after_autocast(mask, autocast) not in (torch.bool, dtype):
+    if mask.dtype != torch.float32 and checks.cast_dtype(mask, autocast) not in (torch.bool, dtype):
         raise TypeError(f"attn_mask must be bool, float32 or {dtype} like query, got {mask.dtype}")
 
 
-def _check_sink_keys(
-    given: SinkKeys, query: Tensor, key: Tensor, value: Tensor, autocast: torch.dtype | None, leading: Shape
-) -> None:
+def _check_sink_keys(given: SinkKeys, raw: RawCall, autocast: torch.dtype | None, leading: Shape) -> None:
     if given.key is None:
         raise ValueError("sink_value needs a sink_key, got sink_key=None")
-    dtype = dtype_after_autocast(query, autocast)
-    for name, tensor, like in (("sink_key", given.key, key), ("sink_value", given.value, value)):
+    dtype = checks.cast_dtype(raw.query, autocast)
+    for name, tensor, like in (("sink_key", given.key, raw.key), ("sink_value", given.value, raw.value)):
         if tensor is None:
             continue
-        check_floating(name, tensor)
-        check_device(name, tensor, query.device)
-        if dtype_after_autocast(tensor, autocast) != dtype:
+        checks.check_floating(name, tensor)
+        check_device(name, tensor, raw.query.device)
+        if checks.cast_dtype(tensor, autocast) != dtype:
             raise TypeError(f"{name} must be {dtype} like query, got {tensor.dtype}")
         fits = tensor.ndim >= 2 and tensor.shape[-1] == like.shape[-1]
         if not (fits and broadcasts_to(tensor.shape[:-2], (*leading[:-1], head_count(like)))):

@@ -1,5 +1,6 @@
 """The document boundaries of a packed batch."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from . import compat
 from .band import Band
 from .checks import check_device, check_integer, check_tensor
 from .host_cache import read_on_host
+
+Limits = tuple[int, int, int, int]  # The numbers of queries and keys, and the most of each in one document.
 
 
 class Packing(NamedTuple):
@@ -50,15 +53,7 @@ def _locate(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
     return documents, tokens - ends[documents]
 
 
-def make_packing(
-    cu_seq_q: Tensor,
-    cu_seq_k: Tensor,
-    max_q: int,
-    max_k: int,
-    total_q: int,
-    total_k: int,
-    device: torch.device,
-) -> Packing:
+def make_packing(cu_seq_q: Tensor, cu_seq_k: Tensor, limits: Limits, device: torch.device) -> Packing:
     """Check the offsets against the numbers of tokens. Their values are checked wherever they can be read."""
     for name, cu_seq in (("cu_seq_q", cu_seq_q), ("cu_seq_k", cu_seq_k)):
         check_tensor(name, cu_seq)
@@ -74,30 +69,27 @@ def make_packing(
             "cu_seq_q and cu_seq_k must describe the same number of documents, "
             f"got shapes {tuple(cu_seq_q.shape)} and {tuple(cu_seq_k.shape)}"
         )
-    max_q, max_k = check_integer("max_q", max_q), check_integer("max_k", max_k)
-
-    offsets, limits = torch.stack([cu_seq_q, cu_seq_k]), (total_q, total_k, max_q, max_k)
+    max_q, max_k = check_integer("max_q", limits[2]), check_integer("max_k", limits[3])
+    offsets = torch.stack([cu_seq_q, cu_seq_k])
     if torch.compiler.is_compiling() and not compat.exporting():
         if compat.on_accelerator(offsets):
-            _assert_on_device(offsets, *limits)
+            _assert_on_device(offsets, limits)
         else:
-            offsets = _checked_offsets(offsets, *limits)
+            offsets = _checked_offsets(offsets, list(limits))
     values = None
     if compat.readable(offsets):  # Not during capture, since a CUDA graph is replayed with other offsets.
         values = read_on_host("offsets", offsets.tolist, cu_seq_q, cu_seq_k)
     if values is not None:
-        _check_values(values, *limits)
+        _check_values(values, limits)
     is_square = cu_seq_q is cu_seq_k or (values is not None and values[0] == values[1])
     return Packing(offsets.int(), max_q, max_k, is_square, values)
 
 
-def _check_values(values: list[list[int]], total_q: int, total_k: int, max_q: int, max_k: int) -> None:
-    for side, offsets, total, longest in zip("qk", values, (total_q, total_k), (max_q, max_k), strict=True):
+def _check_values(values: list[list[int]], limits: Sequence[int]) -> None:
+    for side, offsets, total, longest in zip("qk", values, limits[:2], limits[2:], strict=True):
         if offsets[0] != 0 or offsets[-1] != total:
-            raise ValueError(
-                f"cu_seq_{side} must run from 0 to the number of tokens, {total}, "
-                f"got {offsets[0]} to {offsets[-1]}"
-            )
+            got = f"{offsets[0]} to {offsets[-1]}"
+            raise ValueError(f"cu_seq_{side} must run from 0 to the number of tokens, {total}, got {got}")
         for start, stop in pairwise(offsets):
             if stop < start:
                 raise ValueError(f"cu_seq_{side} must not decrease, got {start} followed by {stop}")
@@ -106,11 +98,10 @@ def _check_values(values: list[list[int]], total_q: int, total_k: int, max_q: in
             raise ValueError(f"max_{side} must be at least the longest document, {needed}, got {longest}")
 
 
-def _assert_on_device(offsets: Tensor, total_q: int, total_k: int, max_q: int, max_k: int) -> None:
+def _assert_on_device(offsets: Tensor, limits: Limits) -> None:
     """The same check for a compiled graph on an accelerator, where the host must not wait."""
-    for side, row, total, longest in (("q", offsets[0], total_q, max_q), ("k", offsets[1], total_k, max_k)):
-        lengths = row.diff()
-        valid = (row[0] == 0) & (row[-1] == total) & ((lengths >= 0) & (lengths <= longest)).all()
+    for side, row, total, longest in zip("qk", offsets, limits[:2], limits[2:], strict=True):
+        valid = (row[0] == 0) & (row[-1] == total) & ((row.diff() >= 0) & (row.diff() <= longest)).all()
         compat.assert_in_graph(
             valid, f"cu_seq_{side} must rise from 0 to the number of tokens, in steps of at most max_{side}"
         )
@@ -119,9 +110,9 @@ def _assert_on_device(offsets: Tensor, total_q: int, total_k: int, max_q: int, m
 @torch.library.custom_op(  # type: ignore[call-overload]  # torch 2.9 takes `tags` but does not declare it
     "quiet_attention::checked_offsets", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _checked_offsets(offsets: Tensor, total_q: int, total_k: int, max_q: int, max_k: int) -> Tensor:
+def _checked_offsets(offsets: Tensor, limits: list[int]) -> Tensor:
     """The same check, each time that a compiled graph runs with offsets on the CPU."""
-    _check_values(offsets.tolist(), total_q, total_k, max_q, max_k)
+    _check_values(offsets.tolist(), limits)
     return offsets.clone()
 
 

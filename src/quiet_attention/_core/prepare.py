@@ -12,42 +12,24 @@ from torch import Tensor, nn
 
 from . import compat
 from .call import Call, SinkKeys
-from .checks import accumulation_dtype, check_integer, head_count, is_causal_bias
-from .options import (
-    CheckedOptions,
-    Options,
-    Shape,
-    causal_bias_as_window,
-    check_arguments,
-    dtype_after_autocast,
-)
-from .packing import Packing
+from .checks import accumulation_dtype, autocast_to, check_integer, head_count, is_causal_bias
+from .options import CheckedOptions, RawCall, Shape, check_arguments, without_causal_bias
 
 _MAX_SIGNATURES = 512
 _CACHEABLE_TYPES = frozenset({Tensor, nn.Parameter})  # Another subclass may report a shape of its own making.
 _checked: dict[tuple[Any, ...], CheckedOptions] = {}  # Dict operations are atomic, so threads need no lock.
 
 
-def prepare(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    sink: Any,
-    options: Options,
-    query_offset: int | None = None,
-    sink_keys: SinkKeys | None = None,
-    packing: Packing | None = None,
-) -> tuple[Call, CheckedOptions]:
+def prepare(raw: RawCall) -> tuple[Call, CheckedOptions]:
     """Check the arguments unless their signature is cached, then cast and reshape them into a `Call`."""
-    if query_offset is not None and type(query_offset) is not int:
-        query_offset = check_integer("query_offset", query_offset)
-    signature, checked = _look_up(query, key, value, mask, sink, options, query_offset is None, sink_keys)
+    if raw.query_offset is not None and type(raw.query_offset) is not int:
+        raw = raw._replace(query_offset=check_integer("query_offset", raw.query_offset))
+    signature, checked = _look_up(raw)
+    if checked is None and is_causal_bias(raw.mask):
+        raw = without_causal_bias(raw)
+    query, key, value, mask, sink, options, query_offset, sink_keys, packing = raw
     if checked is None:
-        if is_causal_bias(mask):
-            options, query_offset = causal_bias_as_window(query, key, mask, options, query_offset)
-            mask = None
-        checked = check_arguments(query, key, value, mask, sink, options, query_offset is not None, sink_keys)
+        checked = check_arguments(raw)
         # An option that is given as a tensor, such as `scale`, can change in place, so it is never cached.
         if signature is not None and not any(isinstance(x, Tensor) for x in options):
             if len(_checked) >= _MAX_SIGNATURES:
@@ -58,34 +40,30 @@ def prepare(
 
     leading, autocast, needs_reshape, _, sign, fixed_sink, band, scale, dropout_p, softcap, _, _ = checked
     if autocast is not None or sign != 1.0:
-        query, key, value = _cast_query(query, checked), _cast(key, autocast), _cast(value, autocast)
+        query, key, value = (
+            _cast_query(query, checked),
+            autocast_to(key, autocast),
+            autocast_to(value, autocast),
+        )
     if needs_reshape:
         query, key, value = _to_four_dimensions(query, key, value, leading)
     if mask is not None:
         mask = _prepare_mask(mask, query.dtype, checked)
     if query_offset is not None and not band.is_full():
         band = band.shifted(query_offset)
-    if fixed_sink is None:
-        sink = sink.to(query.device, accumulation_dtype(query.dtype))
-        if sink.ndim < 2:
-            sink = sink.view(1, -1, 1)
-        else:
-            sink = _merge_batch_unless_shared(sink.unsqueeze(-1), leading, query.shape[1]).squeeze(3)
-    else:
-        sink = fixed_sink
+    sink = _prepare_sink(sink, query, leading) if fixed_sink is None else fixed_sink
     if sink_keys is not None:
         sink_keys = _prepare_sink_keys(sink_keys, key.shape[1], checked)
     return Call(query, key, value, mask, sink, band, scale, dropout_p, softcap, packing, sink_keys), checked
 
 
-def _look_up(
-    query: Any, key: Any, value: Any, mask: Any, sink: Any, options: Options, no_offset: bool, sink_keys: Any
-) -> tuple[tuple[Any, ...] | None, CheckedOptions | None]:
+def _look_up(raw: Any) -> tuple[tuple[Any, ...] | None, CheckedOptions | None]:
     """The call's signature, or None if it cannot be cached, and what is cached under that signature.
 
     A signature must hold everything that the checks depend on. So that decode steps share one, it leaves out
     the value of `query_offset`, and rounds the number of keys to a power of two.
     """
+    query, key, value, mask, sink, options, query_offset, sink_keys, _ = raw
     modes = compat.eager_modes()
     if modes is None or not {type(query), type(key), type(value)} <= _CACHEABLE_TYPES:
         return None, None
@@ -114,7 +92,7 @@ def _look_up(
             (*key_heads, width, key.dtype, key.requires_grad),
             (*value_heads, value_width, value.dtype, value.requires_grad),
             (keys == values, keys == shape[-2], keys > shape[-2], keys.bit_length()),
-            (no_offset, mask, sink, sink_keys),
+            (query_offset is None, mask, sink, sink_keys),
         )
         return signature, _checked.get(signature)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
@@ -127,13 +105,16 @@ def _tensor_signature(tensor: Tensor, shape: Shape) -> tuple[Any, ...]:
     return shape, tensor.dtype, tensor.is_cpu or tensor.device, tensor.requires_grad
 
 
-def _cast(tensor: Tensor, autocast: torch.dtype | None) -> Tensor:
-    return tensor if autocast is None else tensor.to(dtype_after_autocast(tensor, autocast))
-
-
 def _cast_query(query: Tensor, checked: CheckedOptions) -> Tensor:
-    query = _cast(query, checked.autocast)
+    query = autocast_to(query, checked.autocast)
     return query if checked.scale_sign == 1.0 else query * checked.scale_sign
+
+
+def _prepare_sink(sink: Any, query: Tensor, leading: Shape) -> Tensor:
+    sinks: Tensor = sink.to(query.device, accumulation_dtype(query.dtype))
+    if sinks.ndim < 2:
+        return sinks.view(1, -1, 1)
+    return _merge_batch_unless_shared(sinks.unsqueeze(-1), leading, query.shape[1]).squeeze(3)
 
 
 def _prepare_mask(mask: Tensor, dtype: torch.dtype, checked: CheckedOptions) -> Tensor:
@@ -145,7 +126,7 @@ def _prepare_mask(mask: Tensor, dtype: torch.dtype, checked: CheckedOptions) -> 
     if dtype == torch.float64 and mask.dtype == torch.float32:
         mask = mask.double()  # The CPU kernel would read its float32 bytes as float64.
     elif checked.autocast is not None:
-        mask = _cast(mask, checked.autocast)
+        mask = autocast_to(mask, checked.autocast)
     while mask.ndim < 4:
         mask = mask.unsqueeze(0)
     leading = checked.leading_shape
@@ -157,9 +138,9 @@ def _prepare_sink_keys(sink_keys: SinkKeys, kv_heads: int, checked: CheckedOptio
     leading = checked.leading_shape
     if key.shape[-2] == 0:
         return None
-    key = _merge_batch_unless_shared(_cast(key, checked.autocast), leading, kv_heads)
+    key = _merge_batch_unless_shared(autocast_to(key, checked.autocast), leading, kv_heads)
     if value is not None:
-        value = _merge_batch_unless_shared(_cast(value, checked.autocast), leading, kv_heads)
+        value = _merge_batch_unless_shared(autocast_to(value, checked.autocast), leading, kv_heads)
     if query is not None:
         query = _merge_batch(_cast_query(query, checked), leading[:-1], leading[-1] if leading else 1)
     return SinkKeys(key, value, query, mask)

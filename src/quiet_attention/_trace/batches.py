@@ -18,9 +18,8 @@ def unpack_batch(batch: object, label: str) -> Arguments:
         return tuple(batch), {}
     if isinstance(batch, Mapping):
         return (), dict(batch)
-    raise TypeError(
-        f"{label} must be a tensor, a tuple of arguments or a dict of keywords, got {type(batch).__name__}"
-    )
+    got = type(batch).__name__
+    raise TypeError(f"{label} must be a tensor, a tuple of arguments or a dict of keywords, got {got}")
 
 
 def each_batch(batches: Any) -> Iterator[Arguments]:
@@ -46,9 +45,8 @@ def token_rows(batches: Any, vocab_size: int) -> Iterator[list[int]]:
             if not all(type(id) is int for id in row):
                 raise TypeError(f"batches must hold integer token ids, got {row!r:.80}")
             if not all(0 <= id < vocab_size for id in row):
-                raise ValueError(
-                    f"batches must hold token ids from 0 to {vocab_size - 1}, got {min(row)} to {max(row)}"
-                )
+                got = f"{min(row)} to {max(row)}"
+                raise ValueError(f"batches must hold token ids from 0 to {vocab_size - 1}, got {got}")
             yield row
 
 

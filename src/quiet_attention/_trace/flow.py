@@ -38,9 +38,7 @@ class Tag(NamedTuple):
     axis: axes.Spans | None = None  # A projection's features, the heads of scores, or the keys of weights.
     sink: Sink = -math.inf  # It is NaN for a sink that is written by hand, and so cannot be read.
     ours: bool = False  # These weights are quiet.
-    sources: tuple[
-        Any, ...
-    ] = ()  # The reports of an output, or the softmax calls that made weights or shares.
+    sources: tuple[Any, ...] = ()  # An output's reports, or the softmax calls that made weights or shares.
     projection: Projection | None = None  # These are its logits, their weights, or the values so pooled.
     factors: tuple[Projection | None, ...] = ()  # These scores are a product of those two projections.
     query_axis: axes.Spans | None = None  # In those pooled values, the axis of the projection's features.
@@ -103,10 +101,8 @@ class Flow:
         softmax = TracedSoftmax(self.running(), calling_line(), *facts, **quiet)
         self.on_softmax(softmax)
         if not is_router:
-            keys = axes.of_dim(result, dim)
-            return self.tag(
-                result, Tag(Role.WEIGHTS, keys, sources=(softmax,), projection=projection, **quiet)
-            )
+            tag = Tag(Role.WEIGHTS, axes.of_dim(result, dim), sources=(softmax,), projection=projection)
+            return self.tag(result, tag._replace(**quiet))
         if projection and projection.numel == result.numel():
             projection.reason = SOFT_MOE  # This tells only on a softmax over the same projection's tokens.
         self.tag(result, Tag(Role.SHARES, sources=(softmax,)))
@@ -179,19 +175,18 @@ class Flow:
                 return unsummed
         if name in ("div", "div_", "mul", "mul_") and (weights := _late_division(name, inputs, tags)):
             return weights
-        self._tag_outputs(name, pointwise, args, inputs, tags, outputs)
+        self._tag_outputs(name, pointwise, args, inputs, outputs)
         self.tag([x for x in outputs if not x.is_floating_point() and self.tag_of(x).sources], _ACTIVATION)
         if undivided := {id(x): x for tag in tags for x in tag.undivided}:
             self.tag(outputs[0], self.tag_of(outputs[0])._replace(undivided=tuple(undivided.values())))
         if unsummed and (pointwise or name == "_to_copy") and "add" not in name:
             self._tag_unsummed(inputs[0], tags[0], outputs[0], unsummed)
         elif name in ("mul", "mul_") and len(inputs) == 2:
-            return self._after_elementwise_product(inputs, tags, outputs[0])
+            return self._after_mul(inputs, tags, outputs[0])
         return None
 
-    def _tag_outputs(
-        self, name: str, pointwise: bool, args: Any, inputs: list[Tensor], tags: list[Tag], outputs: Any
-    ) -> None:
+    def _tag_outputs(self, name: str, pointwise: bool, args: Any, inputs: list[Tensor], outputs: Any) -> None:
+        tags = [self.tag_of(x) for x in inputs]
         output, first, role = outputs[0], tags[0], max(tag.role for tag in tags)
         if name == "_safe_softmax":  # Only SDPA's math back end calls this.
             return self.tag(output, Tag(Role.WEIGHTS))
@@ -223,18 +218,13 @@ class Flow:
         self.tag(outputs[1:], Tag(role) if role != Role.PROJECTED else _ACTIVATION)
         self.tag(output, _inherited(name.rstrip("_"), pointwise, inputs, tags, output))
 
-    def _after_elementwise_product(
-        self, inputs: list[Tensor], tags: list[Tag], output: Tensor
-    ) -> Weights | None:
+    def _after_mul(self, inputs: list[Tensor], tags: list[Tag], output: Tensor) -> Weights | None:
         """Weights times values are attention once they are summed over the keys, or if there is one key."""
         (other, other_tag), (main, tag) = sorted(zip(inputs, tags, strict=True), key=lambda x: x[1].role)
         self.note_product(tags)
         are_values = Role.ACTIVATION <= other_tag.role < Role.WEIGHTS and other.is_floating_point()
-        if (
-            tag.role != Role.WEIGHTS
-            or not are_values
-            or max(other.numel(), output.numel() - 1) < main.numel()
-        ):
+        is_smaller = max(other.numel(), output.numel() - 1) < main.numel()
+        if tag.role != Role.WEIGHTS or not are_values or is_smaller:
             return None
         keys = main.numel() if tag.axis is None else math.prod(x.size for x in axes.parts(main, tag.axis))
         weights = Weights(tag, _as_matrix(main, tag), None, keys, other_tag.projection)
@@ -274,12 +264,9 @@ def _inherited(name: str, pointwise: bool, inputs: list[Tensor], tags: list[Tag]
 
     # The axis comes from the largest input that has one. Keys and features are never taken for each other.
     axis = query_axis = None
-    with_axis = [
-        (x, other.role, other.axis)
-        for x, other in zip(inputs, tags, strict=True)
-        if other.axis is not None and (other.role == Role.WEIGHTS) == (role == Role.WEIGHTS)
-    ]
-    if with_axis:
+    is_weights = role == Role.WEIGHTS
+    alike = [(x, y) for x, y in zip(inputs, tags, strict=True) if (y.role == Role.WEIGHTS) == is_weights]
+    if with_axis := [(x, y.role, y.axis) for x, y in alike if y.axis is not None]:
         x, _, spans = max(with_axis, key=lambda each: (each[0].numel(), each[1]))
         if x.ndim == output.ndim or (pointwise and x.ndim < output.ndim):
             axis = axes.in_result(x, spans, output, may_resize=name in _RESIZING)
@@ -289,15 +276,9 @@ def _inherited(name: str, pointwise: bool, inputs: list[Tensor], tags: list[Tag]
     peers = [other for other in tags if other.role == tag.role]
     takes_maximum = role != Role.WEIGHTS and name in _MAXIMA and output.numel() < main.numel()
     normalises = name in (("div", "mul") if role == Role.WEIGHTS else ("sub", "add")) and not tag.is_reduced
-    return Tag(
-        role,
-        axis,
-        sink,
-        tag.ours,
+    return Tag(role, axis, sink, tag.ours, projection=tag.projection, query_axis=query_axis)._replace(
         sources=tuple({id(source): source for other in peers for source in other.sources}.values()),
-        projection=tag.projection,
         factors=next((x.factors for x in peers if x.factors and all(x.factors)), ()),
-        query_axis=query_axis,
         is_reduced=takes_maximum or tag.is_reduced,
         is_relative=any(x.is_relative for x in peers) or (normalises and any(x.is_reduced for x in tags)),
         is_reciprocal=name == "reciprocal" or (tag.is_reciprocal and len(inputs) == 1),

@@ -40,9 +40,7 @@ def inspecting(model: nn.Module, *, evaluation: bool = True) -> Iterator[None]:
     It runs uncompiled and without gradients, and with `evaluation` in evaluation mode. That sets the flags
     directly, since some modules rewrite their weights in `train()`.
     """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(no_compile())
-        stack.enter_context(held("mode flags", compat.restoring_dispatch_flags))
+    with no_compile(), held("mode flags", compat.restoring_dispatch_flags), contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # What is computed here may later be trained on.
         stack.enter_context(torch.no_grad())
         stack.enter_context(_OwnRandomNumbers())
@@ -134,16 +132,11 @@ def snapshot(module: nn.Module, skip: str | None = None) -> Callable[[], None]:
 class _OwnRandomNumbers(compat.DispatchMode):
     """Draws from generators of its own. Rewinding the global ones would repeat another thread's numbers."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self.generators: dict[torch.device, torch.Generator] = {}
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # SDPA's choice of a kernel has the tag too, but draws nothing, and must be told of the real dropout.
         is_choice = func is compat.SDPA_CHOICE
         if is_choice or torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
@@ -156,9 +149,7 @@ class _OwnRandomNumbers(compat.DispatchMode):
                 return result.copy_(factory(*bounds, result.shape))
         names = compat.argument_names(func)
         given = {**compat.by_name(names, args), **kwargs}
-        device = given.get("device") or (
-            args[0].device if isinstance(args[0], Tensor) else torch.device("cpu")
-        )
+        device = given.get("device") or getattr(args[0], "device", torch.device("cpu"))
         if (seeded := _with_generator(func, names)) is None:
             # An accelerator's fused dropout takes no generator, and an inspection can do without it.
             off = {"dropout_p": 0.0, "dropout": 0.0} if "dropout" not in func.__name__ else {"train": False}
@@ -183,9 +174,8 @@ def _on_copied_buffers(module: nn.Module) -> Iterator[None]:
     # The parameters are not put back, since peft replaces them in each forward pass and alters the old ones.
     restore = snapshot(module, skip="_parameters")
     try:
-        buffers = compat.own_buffers(module)
-        for name, buffer in buffers.items():
-            buffers[name] = None if buffer is None else buffer.detach().clone()
+        for name, buffer in module._buffers.items():
+            module._buffers[name] = None if buffer is None else buffer.detach().clone()
         yield
     finally:
         restore()

@@ -18,13 +18,15 @@ from .._core import compat, events
 from .._core.call import Call
 from .._core.checks import Sink
 from .._core.events import Event
-from .._core.options import Options
+from .._core.options import Options, RawCall
 from .._core.prepare import prepare
 from .._sinks import is_converted
 from .flow import Flow, Role, Tag, Weights
 from .model_state import inspecting
 from .softmaxes import TracedSoftmax
 from .stack import Frame, ModuleStack
+
+Hook = Callable[[Any], Any]
 
 _MATMULS = {"mm": 0, "mv": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # Each has its first factor's position.
 KERNEL_WORDS = ("attention", "flash_attn", "varlen_attn", "sageattn", "transformer_encoder_layer")
@@ -52,10 +54,7 @@ class TracedAttention:
 
 @contextlib.contextmanager
 def trace_attention(
-    model: nn.Module,
-    report: Callable[[TracedAttention], None],
-    on_softmax: Callable[[TracedSoftmax], Any] = id,
-    evaluation: bool = False,
+    model: nn.Module, report: Hook, on_softmax: Hook = id, evaluation: bool = False
 ) -> Iterator["Tracer"]:
     """Call `report` after each attention that this thread runs. What `report` itself runs is not watched.
 
@@ -84,9 +83,7 @@ def is_recorded_graph(module: nn.Module) -> bool:
 
 
 class Tracer(compat.DispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, model: nn.Module, report: Callable[[TracedAttention], None], on_softmax: Any) -> None:
+    def __init__(self, model: nn.Module, report: Hook, on_softmax: Hook) -> None:
         super().__init__()
         self.on_attention, self.thread = report, threading.get_ident()
         self.stack = ModuleStack(model, Frame(model), lambda _, call: Frame(call.module))
@@ -133,25 +130,22 @@ class Tracer(compat.DispatchMode):
         else:  # In a converted block, `softmax1` is attention whatever it looks like.
             is_converted_call = any(is_converted(frame.module) for frame in self.running)
             is_router = not is_converted_call and self.flow.is_router(event.input, event.dim)
-            self.flow.after_softmax(
-                event.output, event.input, event.dim, is_router, sink=event.sink, ours=True
-            )
+            quiet = {"sink": event.sink, "ours": True}
+            self.flow.after_softmax(event.output, event.input, event.dim, is_router, **quiet)
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if events.is_muted():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if not any(getattr(x, "is_nested", False) for x in args) and compat.is_composite(func):
             with self:  # `linear` arrives whole on MPS, and `matmul` too in a model's own inference mode.
-                return func.decompose(*args, **(kwargs or {}))
-        result = func(*args, **(kwargs or {}))
+                return func.decompose(*args, **kwargs)
+        result = func(*args, **kwargs)
         name = func.__name__.partition(".")[0]
         if any(word in name for word in KERNEL_WORDS):
             native = name in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
             route = "native fast path" if native else "SDPA" if "scaled_dot_product" in name else name
             with events.muted():
-                call = _kernel_call(func, args, kwargs or {}) if route == "SDPA" else None
+                call = _kernel_call(func, args, kwargs) if route == "SDPA" else None
             self.report(result, route, -math.inf, call=call)
         elif name in _MATMULS:
             first = _MATMULS[name]
@@ -159,7 +153,7 @@ class Tracer(compat.DispatchMode):
                 self.report_written_out(result, weights)
             elif self.zero_scores_in and self.should_zero(result):
                 zeroed = (*args[:first], torch.zeros_like(args[first]), *args[first + 1 :])
-                result.copy_(func(*zeroed, **(kwargs or {})))
+                result.copy_(func(*zeroed, **kwargs))
         elif getattr(func, "is_view", False) or name == "_unsafe_view":
             if isinstance(args[0], nn.Parameter):  # Offloading or FSDP may have just made it.
                 self.flow.tag(result, self.flow.tag_of(args[0]))
@@ -192,4 +186,4 @@ def _kernel_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
     bottom_right = func.__name__.partition(".")[0] == "_scaled_dot_product_flash_attention"
     options = Options(is_causal=given.get("is_causal", False), scale=given.get("scale"), enable_gqa=True)
     offset = key.shape[-2] - query.shape[-2] if bottom_right else 0
-    return prepare(query, key, value, mask, -math.inf, options, offset)[0]
+    return prepare(RawCall(query, key, value, mask, -math.inf, options, offset))[0]

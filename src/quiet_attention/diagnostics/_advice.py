@@ -31,10 +31,8 @@ def _place(report: Any, position: int, token: int | None) -> str:
 def _outliers(report: Any, name: str | None, worst: Any) -> str:
     if worst is None:
         return f"No measured layer has outliers, which would show as a kurtosis of {_KURTOSIS} or more."
-    site, peak = (
-        f"the input of {worst['input_of']}" if worst["input_of"] else name or "the output",
-        worst["peak"],
-    )
+    site = f"the input of {worst['input_of']}" if worst["input_of"] else name or "the output"
+    peak = worst["peak"]
     place = _place(report, peak["position"], peak["token"])
     return (
         f"There are outliers. The worst are in {site}, with a kurtosis of {worst['kurtosis']:,.0f}. "

@@ -14,7 +14,7 @@ from .._trace.stack import running_module
 from .._trace.tracer import TracedAttention
 from ._heads import MapReader, Observer
 from ._products import Weight, at_products
-from ._sites import Site, at_inputs, projections
+from ._sites import Site, at_sites, projections
 from ._structure import ancestors, block_of, main_output
 
 Range = tuple[float, float]  # The least and the greatest value. It always includes zero.
@@ -32,19 +32,15 @@ class Calibration(Observer):
         self.blocks: set[str] = set()
         # The model may multiply by these parameters where no projection's hook sees it.
         embeddings = {x.weight for x in model.modules() if isinstance(x, nn.Embedding)}
-        self.other_weights = {
-            name
-            for name, x in model.named_parameters()
-            if x.ndim > 1 and name not in matrices and x not in embeddings
-        }
+        others = {name for name, x in model.named_parameters() if x.ndim > 1 and x not in embeddings}
+        self.other_weights = {name for name in others if name not in matrices}
         # A later attention may yet show that a token is padding, so these wait for the end of the batch.
         self.extremes: list[tuple[Site, Tensor, Tensor]] = []  # (B, L, 2), and the real tokens (B, L).
         self.visible: dict[torch.Size, Tensor] = {}  # By shape (B, L), the tokens that any attention may see.
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(at_inputs(self.model, self._on_activation))
-            stack.enter_context(at_products(self.model, self._on_product, self.matrices))
+        products = at_products(self.model, self._on_product, self.matrices)
+        with at_sites(self.model, self._on_activation), products, contextlib.ExitStack() as stack:
             for name, module in self.model.named_modules():
                 if hasattr(module, "experts"):
                     stack.enter_context(module.register_forward_pre_hook(partial(self._fill_padding, name)))

@@ -15,15 +15,7 @@ _SEEDS = "Training seeds can differ by far more than batches: compare several be
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Two reports by their labels. It prints as a table.
-
-    Example:
-        >>> import torch
-        >>> from quiet_attention.diagnostics import compare, measure
-        >>> layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16), torch.randn(5, 2, 8)
-        >>> list(compare(small=measure(layer, [x]), large=measure(layer, [9 * x])).reports)
-        ['small', 'large']
-    """
+    """Two reports by their labels. It prints as a table."""
 
     reports: dict[str, Report]
 
@@ -44,7 +36,7 @@ class Comparison:
             layers.append([name, *cells])
         heads = [["attention", *(x for label in HEAD_LABELS.values() for x in columns(label))]]
         for name, pair in _paired(first.heads, second.heads):
-            cells = [_cell(x, key, _mean_share) for key in HEAD_LABELS for x in pair]
+            cells = [_cell(x, key, lambda y: share(fmean(y))) for key in HEAD_LABELS for x in pair]
             heads.append([name, *cells])
 
         errors = [["quantization error", *labels, "difference", "beyond batch noise"]]
@@ -52,18 +44,12 @@ class Comparison:
         for name, pair in _paired(*(side["layers"] for side in both)):
             errors.append([name, *_error_cells(*pair, "error")])
         for kind, label in OUTPUT_LABELS.items():
-            if any(kind in side["output"] for side in both):
-                errors.append(
-                    [label, *_error_cells(both[0]["output"].get(kind), both[1]["output"].get(kind), kind)]
-                )
+            if any(pair := tuple(side["output"].get(kind) for side in both)):
+                errors.append([label, *_error_cells(pair[0], pair[1], kind)])
 
         rates = ", ".join(f"{label} {report.sink_rate:.1%}" for label, report in self.reports.items())
         notes = [f"sink rate on the first token: {rates}"]
-        for label, report in self.reports.items():
-            notes += [
-                f"{label}, {kind}: {describe_sinks(sinks, report.token_texts)}"
-                for kind, sinks in report.sinks.items()
-            ]
+        notes += [f"{label}, {x}" for label, report in self.reports.items() for x in describe_sinks(report)]
         notes += [MARGINS, _SEEDS] if errors[1:] else []
         return "\n\n".join([*(table(rows) for rows in (layers, heads, errors) if rows[1:]), "\n".join(notes)])
 
@@ -107,10 +93,6 @@ def _cell(figures: dict[str, Any] | None, key: str, show: Callable[[Any], str]) 
     return "-" if figures is None else show(figures[key])
 
 
-def _mean_share(values: list[float]) -> str:
-    return share(fmean(values))
-
-
 def _error_cells(first: dict[str, Any] | None, second: dict[str, Any] | None, kind: str) -> list[str]:
     cells = ["-" if figure is None else with_margin(figure, kind) for figure in (first, second)]
     if first is None or second is None:
@@ -119,9 +101,7 @@ def _error_cells(first: dict[str, Any] | None, second: dict[str, Any] | None, ki
         # Paired differences cancel how hard each batch is. They are valid for unrelated batches too.
         gap = interval([b - a for a, b in zip(first["batches"], second["batches"], strict=True)])
     else:
-        gap = {
-            "mean": second["mean"] - first["mean"],
-            "margin": math.hypot(first["margin"], second["margin"]),
-        }
+        margin = math.hypot(first["margin"], second["margin"])
+        gap = {"mean": second["mean"] - first["mean"], "margin": margin}
     verdict = "?" if math.isnan(gap["margin"]) else "yes" if abs(gap["mean"]) > gap["margin"] else "no"
     return [*cells, with_margin(gap, kind, "+"), verdict]

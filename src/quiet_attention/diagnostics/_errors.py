@@ -23,9 +23,7 @@ class QuantizationErrors:
     def __init__(self, model: nn.Module, quantized: nn.Module) -> None:
         check_model("quantized", quantized)
         if quantized is model:
-            raise ValueError(
-                "quantized must be a copy of the model, got the model itself: quantize copy.deepcopy(model)"
-            )
+            raise ValueError("quantized must be a copy, got the model itself: quantize copy.deepcopy(model)")
         self.quantized, self.modules = quantized, dict(quantized.named_modules())
         self.expected: dict[str, list[Sequences]] = defaultdict(list)  # It has an entry for each call.
         self.has_logits = False

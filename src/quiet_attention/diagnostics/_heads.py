@@ -22,13 +22,13 @@ from .._trace.weights import all_logits, documents, query_blocks
 from ._structure import cross_attention_source, named_arguments
 from ._tokens import TokenTracker
 
-Blocks = Iterable[tuple[slice, Tensor]]  # A map over queries and keys, a range of its rows at a time.
+RowBlocks = Iterable[tuple[slice, Tensor]]  # A map over queries and keys, a range of its rows at a time.
 
 
 class Maps(NamedTuple):
     """One batch of one module's attention."""
 
-    weights: Blocks  # (B, H, rows, S)
+    weights: RowBlocks  # (B, H, rows, S)
     real_queries: Tensor  # (B, L)
     visible_keys: Tensor  # (B, S), True where some real query may look.
     real_keys: Tensor  # (B, S). A visible key is padding if the model does not mask its padding.
@@ -42,11 +42,10 @@ class LogSumExpRecorder(compat.DispatchMode):
     sigmoid(lse - module.sinks). The weights that meet the values do not show that.
     """
 
-    supports_higher_order_operators = True
     latest: Tensor | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         if func is torch.ops.aten.logsumexp.default:
             self.latest = result
         return result
@@ -117,23 +116,20 @@ class MapReader:
         if self.weights is not None:
             weights = _by_head(self.weights, self.attention.module, self.context.real)[..., keys]
             if weights.numel():
-                weights = self._with_stock_sinks(weights)
-                whole, shape = slice(None), weights[:, 0].shape
-                yield self._maps(
-                    [(whole, weights)], [(whole, self._eager_mask(weights))], shape, weights.device
-                )
+                weights, whole = self._with_stock_sinks(weights), slice(None)
+                visible = self._eager_mask(weights)
+                yield self._maps([(whole, weights)], [(whole, visible)], visible.shape, weights.device)
         elif self.call is not None:
             sink = self.attention.sink  # `apply_sink` may have changed it since the kernel ran.
             if "apply_sink" in self.attention.route:
-                self.call = self.call._replace(
-                    sink=sink.reshape(1, -1, 1) if isinstance(sink, Tensor) else sink
-                )
+                sink = sink.reshape(1, -1, 1) if isinstance(sink, Tensor) and sink.ndim < 3 else sink
+                self.call = self.call._replace(sink=sink)
             for call in documents(self.call):
                 shape = torch.Size([len(call.query), call.query.shape[2], call.key[:, :, keys].shape[2]])
                 if shape.numel():
-                    visible = ((rows, _visible(part)[..., keys]) for rows, part in query_blocks(call))
+                    seen = ((rows, _visible(part)[..., keys]) for rows, part in query_blocks(call))
                     blocks = ((rows, _weights(part)[..., keys]) for rows, part in query_blocks(call))
-                    yield self._maps(blocks, visible, shape, call.query.device)
+                    yield self._maps(blocks, seen, shape, call.query.device)
             if self.call.packing is not None:
                 self.tracker.real_queries = None
         else:
@@ -142,15 +138,11 @@ class MapReader:
                 f"{self.attention.name!r}: switch it to SDPA or eager attention for the measurement"
             )
 
-    def _maps(self, weights: Blocks, visible: Blocks, shape: torch.Size, device: torch.device) -> Maps:
+    def _maps(self, weights: RowBlocks, visible: RowBlocks, shape: torch.Size, device: torch.device) -> Maps:
         batch, queries, keys = shape
         declared, previous = self.context.real_tokens(batch, queries), self.tracker.real_queries
-        if (
-            declared is None
-            and self.is_cross_attention
-            and previous is not None
-            and previous.shape == shape[:2]
-        ):
+        is_same = previous is not None and previous.shape == shape[:2]
+        if declared is None and self.is_cross_attention and is_same:
             declared = previous  # Cross-attention follows the self-attention of the same queries.
         real = torch.ones(batch, queries, dtype=torch.bool, device=device)
         if declared is not None:
@@ -195,6 +187,11 @@ class MapReader:
                 if mask.any() and not (has_weight & ~mask & mask.any(2, keepdim=True)).any():
                     visible &= mask
         return visible
+
+
+def check_heads(name: str, sums: Tensor | None, heads: int) -> None:
+    if sums is not None and sums.shape[-1] != heads:
+        raise ValueError(f"model must run one number of heads in {name!r}, got {sums.shape[-1]} and {heads}")
 
 
 def sequence_keys(module: nn.Module) -> slice:

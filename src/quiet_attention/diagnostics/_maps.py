@@ -16,14 +16,7 @@ _MOST_EXTRA_TOKENS = 8  # A vision model may put a class token and a few registe
 
 
 class AttentionMaps(dict[str, Tensor]):
-    """By module name, the weights (batch, heads, queries, keys). What a row lacks of 1 went to the sink.
-
-    Example:
-        >>> import torch
-        >>> from quiet_attention.diagnostics import attention_maps
-        >>> maps = attention_maps(torch.nn.TransformerEncoderLayer(8, 2), torch.randn(3, 1, 8))
-        >>> figure = maps.plot("self_attn", tokens=["a", "b", "c"])
-    """
+    """By module name, the weights (batch, heads, queries, keys). What a row lacks of 1 went to the sink."""
 
     _images: Tensor | None = None
 
@@ -40,9 +33,7 @@ class AttentionMaps(dict[str, Tensor]):
         if not isinstance(index, int) or not -rows <= index < rows:
             raise ValueError(f"index must pick one of the batch's {rows} rows, got {index!r}")
         if tokens is not None and (isinstance(tokens, str) or len(tokens) != keys):
-            raise ValueError(
-                f"tokens must be a list with a label for each of the {keys} keys, got {tokens!r:.80}"
-            )
+            raise ValueError(f"tokens must list a label for each of the {keys} keys, got {tokens!r:.80}")
         if tokens is None and self._images is not None and len(self._images) == rows:
             image = self._images[index].mean(0)
         grid = None if image is None else _grid(keys, *image.shape)
@@ -71,16 +62,13 @@ def attention_maps(
     check_model("model", model)
     collector = _Collector(model, check_layers(model, layers))
     collector.run(args, kwargs)
-    maps = AttentionMaps(
-        {name: x for name, (attention, x) in collector.found.items() if not attention.is_withdrawn}
-    )
+    maps = AttentionMaps({name: x for name, (ran, x) in collector.found.items() if not ran.is_withdrawn})
     if not maps:
         where = f"in a {type(model).__name__}" if layers is None else f"in layers={collector.chosen}"
         raise ValueError(f"model must run some attention, got none {where}")
     pictures = (x for x in compat.leaves((args, kwargs)) if isinstance(x, Tensor) and x.ndim == 4)
-    maps._images = next(
-        (x.detach().float().cpu() for x in pictures if x.is_floating_point() and x.shape[1] <= 4), None
-    )
+    images = (x.detach().float().cpu() for x in pictures if x.is_floating_point() and x.shape[1] <= 4)
+    maps._images = next(images, None)
     return maps
 
 
@@ -97,9 +85,8 @@ class _Collector(Observer):
         if not self.is_wanted(name):
             return
         alike = {x for x, module in self.model.named_modules() if type(module) is cls and self.is_wanted(x)}
-        total = sum(x.numel() for _, x in self.found.values()) + reader.size() * len(
-            alike - self.found.keys() | {name}
-        )
+        to_come = len(alike - self.found.keys() | {name})
+        total = sum(x.numel() for _, x in self.found.values()) + reader.size() * to_come
         if total > _MOST_WEIGHTS:
             raise ValueError(
                 f"the weights must fit in 2 GiB, got about {total / 2**28:.1f}: ask for fewer layers, as by "
@@ -107,15 +94,11 @@ class _Collector(Observer):
             )
         documents = [torch.cat([x.float().cpu() for _, x in maps.weights], 2) for maps in reader.read()]
         if len(documents) > 1:  # Packed documents lie along the diagonal.
-            documents = [
-                torch.stack([torch.block_diag(*x) for x in zip(*(y[0] for y in documents), strict=True)])[
-                    None
-                ]
-            ]
+            by_head = zip(*(document[0] for document in documents), strict=True)
+            documents = [torch.stack([torch.block_diag(*x) for x in by_head])[None]]
         calls = sum(attention.name == name for attention, _ in self.found.values())
-        self.found.update(
-            {f"{name}#{calls + 1}" if calls else name: (reader.attention, x) for x in documents}
-        )
+        for weights in documents:
+            self.found[f"{name}#{calls + 1}" if calls else name] = reader.attention, weights
 
 
 def _grid(keys: int, height: int, width: int) -> tuple[int, int] | None:

@@ -11,9 +11,8 @@ from .._trace.batches import Batch, each_batch
 from .._trace.tracer import TracedAttention
 from ._errors import QuantizationErrors
 from ._heads import MapReader, Observer
-from ._outliers import LayerStatistics
 from ._report import Report
-from ._sinks import HeadStatistics, sink_summary
+from ._statistics import HeadStatistics, LayerStatistics, sink_summary
 from ._structure import block_of, check_layers, check_model, is_logits, main_output
 
 _NORM = re.compile("(Layer|RMS)Norm")
@@ -121,17 +120,12 @@ class _Measurement(Observer):
                 raise ValueError(f"layers must name modules that run and return floats, got {name!r}")
         counts = [head.counts for head in heads.values()]
         sinks = {kind: sink_summary(modules) for kind, modules in self._by_kind(list(heads.values())).items()}
-        ids = {id for x in sinks.values() for id, _ in x["tokens"]} | {
-            x["peak"]["token"] for x in layers.values()
-        }
-        return Report(
-            layers,
-            {name: head.summary() for name, head in heads.items()},
-            sum(x["first_token"] for x in counts) / sum(x["all"] for x in counts),
-            sinks,
-            None if self.errors is None else self.errors.summary(layers),
-            None if tokenizer is None else {id: tokenizer.decode([id]) for id in ids - {None}},
-        )
+        ids = {id for x in sinks.values() for id, _ in x["tokens"]}
+        ids |= {layer["peak"]["token"] for layer in layers.values()} - {None}
+        texts = None if tokenizer is None else {id: tokenizer.decode([id]) for id in ids}
+        rate = sum(x["first_token"] for x in counts) / sum(x["all"] for x in counts)
+        errors = None if self.errors is None else self.errors.summary(layers)
+        return Report(layers, {name: x.summary() for name, x in heads.items()}, rate, sinks, errors, texts)
 
     def _by_kind(self, modules: list[HeadStatistics]) -> dict[str, list[HeadStatistics]]:
         """Self-attention is a decoder's if it is causal, or if its block has cross-attention too."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _MAPS = {"first_token": "First token", "abstention": "Abstention", "sink_weight": "Sink tokens"}
 _AS_TYPED = {"parse_math": False, "usetex": False}  # Otherwise matplotlib reads "$" in a label as maths.
+_LAYER = "layer, in running order"
 _MOST_LABELS = 48
 
 
@@ -31,10 +32,8 @@ def plot(reports: Mapping[str, Any]) -> Any:
     # A stock model never abstains, so it gets no panel for that.
     maps = [x for x in maps if x[0] != "abstention" or any(max(y[x[0]]) > 1e-3 for y in x[2].heads.values())]
     grid = figure.add_gridspec(2, 1)
-    top, bottom = (
-        grid[0].subgridspec(1, 2 + quantized).subplots(),
-        grid[1].subgridspec(1, len(maps)).subplots(),
-    )
+    top = grid[0].subgridspec(1, 2 + quantized).subplots()
+    bottom = grid[1].subgridspec(1, len(maps)).subplots()
     _draw_layers(top, reports)
     for axes, (key, label, report) in zip(bottom, maps, strict=True):
         image = _draw_modules(axes, key, report)
@@ -53,22 +52,19 @@ def _draw_layers(panels: Any, reports: Mapping[str, Any]) -> None:
         values = [y for line in axes.lines for y in line.get_ydata() if 0 < y < math.inf] or [1]
         # A narrow range would look like a spike on a log axis, or on one that does not start at 0.
         scale = {"yscale": "log"} if max(values) > 20 * min(values) else {"ylim": (0, 1.5 * max(values))}
-        axes.set(title=key.replace("_", " ").capitalize(), xlabel="layer, in running order", **scale)
+        axes.set(title=key.replace("_", " ").capitalize(), xlabel=_LAYER, **scale)
     panels[1].axhline(3, color="gray", linestyle=":")
     # A legend drops labels that start with an underscore, so it gets them only once it is made.
     names = {line: name for line, name in zip(panels[1].lines, [*reports, "Gaussian"], strict=True) if name}
-    for text, name in zip(
-        panels[1].legend(names, ["-"] * len(names)).get_texts(), names.values(), strict=True
-    ):
+    legend = panels[1].legend(names, ["-"] * len(names))
+    for text, name in zip(legend.get_texts(), names.values(), strict=True):
         text.set(text=name, **_AS_TYPED)
     for axes in panels[2:]:
         for index, report in enumerate(reports.values()):
             errors = [*report.quantization["layers"].values()] if report.quantization else []
             means, margins = ([error[key] for error in errors] for key in ("mean", "margin"))
             axes.errorbar(range(len(errors)), means, margins, marker="o", capsize=3, color=f"C{index}")
-        axes.set(
-            title="Quantization error, with 95% intervals", xlabel="layer, in running order", ylim=(0, None)
-        )
+        axes.set(title="Quantization error, with 95% intervals", xlabel=_LAYER, ylim=(0, None))
         axes.yaxis.set_major_formatter("{x:.1%}")
 
 
@@ -87,19 +83,11 @@ def _draw_modules(axes: Any, key: str, report: Any) -> Any:
     return axes.imshow(padded, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
 
 
-def plot_heads(
-    name: str,
-    weights: Tensor,
-    tokens: Sequence[str] | None,
-    image: Tensor | None,
-    grid: tuple[int, int] | None,
-) -> Any:
+def plot_heads(name: str, weights: Tensor, tokens: Sequence[str] | None, image: Any, grid: Any) -> Any:
     """A panel for each head of `weights`, (H, L, S). With a `grid` of patches, they lie over `image`."""
     columns = min(len(weights), 4)
-    rows, size = (
-        math.ceil(len(weights) / columns),
-        3 if tokens is None else 3 + min(len(tokens), _MOST_LABELS) / 16,
-    )
+    rows = math.ceil(len(weights) / columns)
+    size = 3 + min(0 if tokens is None else len(tokens), _MOST_LABELS) / 16
     key = "Red is from 0 to 1, and blue is on each head's own scale"
     figure = _figure(max(size * columns, 7), size * rows + 0.5, name if grid else f"{name}\n{key}")
     for head, own in enumerate(weights):

@@ -73,8 +73,6 @@ class _Origin:
 
 
 class _ProductMode(compat.DispatchMode):
-    supports_higher_order_operators = True
-
     def __init__(self, model: nn.Module, visit: VisitProduct, projections: Container[str]) -> None:
         super().__init__()
         self.visit, self.projections, self.origins = visit, projections, WeakIdKeyDictionary()
@@ -88,8 +86,8 @@ class _ProductMode(compat.DispatchMode):
     def parameter(self, tensor: Tensor) -> str | None:
         return self.origins[tensor].parameter if tensor in self.origins else None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__.partition(".")[0], kwargs or {}
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.__name__.partition(".")[0]
         sources = [self.parameter(x) for x in compat.leaves(args) if isinstance(x, Tensor)]
         if name == "lift_fresh":  # This is `torch.tensor`, which makes a constant.
             sources = [""]

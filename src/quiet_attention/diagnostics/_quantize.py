@@ -14,7 +14,7 @@ from .._trace.batches import Batch
 from .._trace.model_state import SIMULATIONS, adding_hooks, held_attribute, no_compile, no_fast_path
 from ._calibration import Calibration, Range, range_of
 from ._products import Weight, at_products
-from ._sites import Site, at_inputs, at_outputs, projections
+from ._sites import Site, at_sites, projections
 from ._structure import ancestors, check_model
 
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # PyTorch's operators invert the scale in float32.
@@ -62,19 +62,16 @@ def fake_quantize(
     calibration = Calibration(model, matrices)
     calibration.calibrate(batches)
     simulation = Simulation(calibration, matrices, *bits, scheme)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(adding_hooks())
-        stack.enter_context(no_fast_path())
-        stack.enter_context(no_compile())  # Compiled code ignores new hooks.
+    # Compiled code would ignore the new hooks.
+    with adding_hooks(), no_fast_path(), no_compile(), contextlib.ExitStack() as stack:
         SIMULATIONS[model] = simulation
         stack.callback(SIMULATIONS.pop, model, None)
         for name, weight in matrices.items():
             stack.enter_context(_swapped(model, name, simulation.round_weight(weight, name)))
         if calibration.other_weights:  # Watching every operator takes time, so do it only where needed.
             stack.enter_context(at_products(model, simulation.round_factors, matrices))
-        stack.enter_context(at_inputs(model, simulation.round_activation))
         blocks = calibration.blocks if scheme == "plain" else ()
-        stack.enter_context(at_outputs(model, blocks, simulation.round_activation))
+        stack.enter_context(at_sites(model, simulation.round_activation, blocks))
         yield model
 
 
@@ -91,15 +88,12 @@ class Simulation:
     def __post_init__(self) -> None:
         self.heads = self.calibration.output_heads() if self.scheme == "production" else set()
         if all(self.is_head(name) for name, _ in self.calibration.ranges):
-            raise ValueError(
-                "model must hold more than its output head, which scheme='production' leaves alone"
-            )
+            raise ValueError("model must hold more than its output head, which scheme='production' skips")
 
     def __str__(self) -> str:
         sides = {"weights": self.weight_bits, "activations": self.activation_bits}
-        return f"the {self.scheme} scheme with " + " and ".join(
-            f"{f'{x}-bit' if x else 'float'} {name}" for name, x in sides.items()
-        )
+        parts = (f"{bits}-bit {name}" if bits else f"float {name}" for name, bits in sides.items())
+        return f"the {self.scheme} scheme with {' and '.join(parts)}"
 
     def is_head(self, name: str) -> bool:
         return not self.heads.isdisjoint(ancestors(name))
@@ -117,22 +111,18 @@ class Simulation:
         return _rounded_weight(weight, self.weight_bits, self.scheme == "production")
 
     def round_factors(self, weight: Weight, activation: Tensor) -> tuple[Tensor, Tensor]:
-        if (
-            name := self.calibration.running_projection()
-        ) is None:  # Otherwise its hook has rounded the input.
+        name = self.calibration.running_projection()
+        if name is None:  # Otherwise its hook has rounded the input.
             name = weight.parameter
             activation = self.round_activation((name, "input"), activation)
-        return weight.values if weight.parameter in self.matrices else self.round_weight(
-            weight, name
-        ), activation
+        is_rounded = weight.parameter in self.matrices
+        return weight.values if is_rounded else self.round_weight(weight, name), activation
 
     @contextlib.contextmanager
     def alone(self, side: str) -> Iterator[None]:
         """Round only the "weights", or only the "activations"."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                held_attribute(self, "activation_bits" if side == "weights" else "weight_bits", None)
-            )
+        other = "activation_bits" if side == "weights" else "weight_bits"
+        with held_attribute(self, other, None), contextlib.ExitStack() as stack:
             for name, weight in self.matrices.items() if side == "activations" else ():
                 stack.enter_context(_swapped(self.calibration.model, name, weight.values))
             yield

@@ -1,6 +1,7 @@
 """What `measure` returns."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -31,13 +32,6 @@ class Report:
             error. Under "output", the model's own as "error" and, for logits, the divergence "kl". Each
             holds its `mean`, the `margin` of its 95% interval, and the figure of each of the `batches`.
         token_texts: None unless `measure` was given `tokenizer`. The text of the sinks' and peaks' tokens.
-
-    Example:
-        >>> import torch
-        >>> from quiet_attention.diagnostics import measure
-        >>> layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-        >>> list(measure(layer, [torch.randn(2, 5, 8)]).to_dict())
-        ['layers', 'heads', 'sink_rate', 'sinks']
     """
 
     layers: dict[str, dict[str, Any]]
@@ -61,47 +55,39 @@ class Report:
             count, on_first = layer["outliers"], dict(layer["outlier_positions"]).get(0, 0)
             channels = ", ".join(str(channel) for channel, _ in layer["outlier_channels"][:3])
             figures = [f"{layer['max_norm']:.1f}", f"{layer['kurtosis']:.1f}", str(count)]
-            layers.append(
-                [name or "(model)", *figures, f"{on_first / count:.0%}" if count else "-", channels or "-"]
-            )
+            share_on_first = f"{on_first / count:.0%}" if count else "-"
+            layers.append([name or "(model)", *figures, share_on_first, channels or "-"])
         if self.quantization is not None:
             errors = self.quantization["layers"]
             cells = [with_margin(errors[name]) for name in self.layers]
             layers = [[*row, cell] for row, cell in zip(layers, ["quantization error", *cells], strict=True)]
         tables = [layers]
         for kind, sinks in self.sinks.items():
-            rows = [
-                [kind, "heads", *(x for label in HEAD_LABELS.values() for x in (f"{label}: mean", "max"))]
-            ]
+            rows = [[kind, "heads", *(y for x in HEAD_LABELS.values() for y in (f"{x}: mean", "max"))]]
             for name in sinks["modules"]:
                 head = self.heads[name]
                 figures = [share(summarise(head[key])) for key in HEAD_LABELS for summarise in (fmean, max)]
                 rows.append([name or "(model)", str(len(head["first_token"])), *figures])
             tables.append(rows)
         lines = [f"sink rate on the first token: {self.sink_rate:.1%}"]
-        lines += [f"{kind}: {describe_sinks(sinks, self.token_texts)}" for kind, sinks in self.sinks.items()]
+        lines += describe_sinks(self)
         if self.quantization is not None:
             output = self.quantization["output"]
             lines += [f"{OUTPUT_LABELS[key]}: {with_margin(output[key], key)}" for key in output] + [MARGINS]
-        return "\n\n".join(
-            [*(table(rows) for rows in tables if len(rows) > 1), "\n".join(lines), advice(self)]
-        )
+        return "\n\n".join([*(table(x) for x in tables if len(x) > 1), "\n".join(lines), advice(self)])
 
 
-def describe_sinks(sinks: dict[str, Any], texts: dict[int, str] | None) -> str:
-    """One entry of `Report.sinks` in words."""
-    lines = [f"{sinks['rate']:.1%} of heads have a sink, {sinks['first_token_rate']:.1%} on the first token"]
-    if sinks["rate"]:
-        lines[0] += f"; such a head has {sinks['tokens_per_head']:.1f} sink tokens"
-    tokens = [(repr(texts[id]), part) for id, part in sinks["tokens"]] if texts else sinks["tokens"]
-    holders = {
-        "held by": sinks["places"],
-        "positions": sinks["positions"],
-        "tokens" if texts else "token ids": tokens,
-    }
-    for label in filter(holders.get, holders):
-        lines.append(f"  {label}: " + ", ".join(f"{x} ({part:.0%})" for x, part in holders[label][:4]))
-    return "\n".join(lines)
+def describe_sinks(report: Report) -> Iterator[str]:
+    """Each entry of `Report.sinks` in words."""
+    for kind, sinks in report.sinks.items():
+        rate, texts = sinks["rate"], report.token_texts
+        text = f"{kind}: {rate:.1%} of heads have a sink, {sinks['first_token_rate']:.1%} on the first token"
+        text += f"; such a head has {sinks['tokens_per_head']:.1f} sink tokens" if rate else ""
+        tokens = [(repr(texts[id]), part) for id, part in sinks["tokens"]] if texts else sinks["tokens"]
+        labels = "held by", "positions", "tokens" if texts else "token ids"
+        for label, holders in zip(labels, (sinks["places"], sinks["positions"], tokens), strict=True):
+            text += f"\n  {label}: " + ", ".join(f"{x} ({y:.0%})" for x, y in holders[:4]) if holders else ""
+        yield text
 
 
 def share(value: float) -> str:
@@ -117,9 +103,7 @@ def with_margin(figure: dict[str, Any], kind: str = "error", sign: str = "") -> 
 
 def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    return "\n".join("  ".join([x[0].ljust(widths[0]), *map(str.rjust, x[1:], widths[1:])]) for x in rows)
 
 
 def _as_json(value: Any) -> Any:

@@ -26,34 +26,24 @@ def projections(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, .
 
 
 @contextlib.contextmanager
-def at_inputs(model: nn.Module, visit: Visit) -> Iterator[None]:
-    """Pass the inputs of every projection through `visit`."""
+def at_sites(model: nn.Module, visit: Visit, blocks: Iterable[str] = ()) -> Iterator[None]:
+    """Pass the inputs of every projection through `visit`, and the main output of each named block."""
     with contextlib.ExitStack() as stack:
         for name, module, _ in list(projections(model)):
             hook = partial(_visit_inputs, name, visit)
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             if type(module).forward is nn.MultiheadAttention.forward:
                 stack.enter_context(_calling_out_proj(module))
-        yield
-
-
-@contextlib.contextmanager
-def at_outputs(model: nn.Module, names: Iterable[str], visit: Visit) -> Iterator[None]:
-    """Pass the main output of each named module through `visit`."""
-    with contextlib.ExitStack() as stack:
-        for name in names:
+        for name in blocks:
             hook = partial(_visit_output, name, visit)
             stack.enter_context(model.get_submodule(name).register_forward_hook(hook))
         yield
 
 
-def _visit_inputs(
-    name: str, visit: Visit, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    count = 3 if isinstance(module, nn.MultiheadAttention) else 1
-    positional, keywords = list(args), dict(kwargs)
-    names = list(named_arguments(module, args, kwargs))
-    for index, argument in enumerate(("query", "key", "value") if count == 3 else ("input",)):
+def _visit_inputs(name: str, visit: Visit, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = ("query", "key", "value") if isinstance(module, nn.MultiheadAttention) else ("input",)
+    positional, keywords, names = list(args), dict(kwargs), list(named_arguments(module, args, kwargs))
+    for index, argument in enumerate(inputs):
         if index < len(args):
             positional[index] = visit((name, argument), args[index])
         elif index < len(names) and names[index] in kwargs:
@@ -98,10 +88,8 @@ def _calling_out_proj(module: Any) -> Iterator[None]:
         return None if output is None else (projection(output[0]), *output[1:])
 
     try:
-        with (
-            module.register_forward_pre_hook(before),
-            module.register_forward_hook(after, prepend=True, always_call=True),
-        ):
+        afterwards = module.register_forward_hook(after, prepend=True, always_call=True)
+        with module.register_forward_pre_hook(before), afterwards:
             yield
     finally:
         module.out_proj = projection

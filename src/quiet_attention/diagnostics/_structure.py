@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .._core import compat
+from .._core.checks import check_module
 
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
 # The names under which an attention module takes another sequence to make its keys from.
 _SOURCE_ARGUMENTS = ("key_value_states", "encoder_hidden_states", "memory", "context", "xa", "key")
 
 
-def check_model(name: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{name} must be an nn.Module, got {type(model).__name__}")
+def check_model(name: str, model: nn.Module) -> None:
+    check_module(name, model)
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(f"{name} must take hooks, got a TorchScript module at {path!r}")

@@ -128,9 +128,7 @@ class TokenTracker:
             if tensor is not None:
                 self.context_of.setdefault(tensor, context)
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(adding_hooks())
-            stack.callback(self.stack.close)
+        with adding_hooks(), contextlib.closing(self.stack), contextlib.ExitStack() as stack:
             for module in names:
                 stack.enter_context(module.register_forward_hook(leave))
             yield
@@ -169,10 +167,8 @@ class TokenTracker:
         known_unpadded = context.real is None and context.mask_name not in (None, "key_padding_mask")
         if real is None or known_unpadded:
             real = torch.ones(shape, dtype=torch.bool)
-        ids = self.ids(name, context, shape)
-        return Sequences(
-            values, real.to(tensor.device), ids if ids is None else ids.to(tensor.device), arrange
-        )
+        ids, device = self.ids(name, context, shape), tensor.device
+        return Sequences(values, real.to(device), None if ids is None else ids.to(device), arrange)
 
 
 def _real_tokens(name: str, mask: Any, may_sync: bool) -> Tensor | None:

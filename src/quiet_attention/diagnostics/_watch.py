@@ -19,7 +19,7 @@ from .._modules import Softmax1
 from .._sinks import settings_of
 from .._trace.model_state import no_compile
 from .._trace.stack import running_calls
-from ._heads import sequence_keys, sorted_by_head
+from ._heads import check_heads, sequence_keys, sorted_by_head
 from ._structure import check_model, named_arguments
 from ._tokens import TokenContext
 
@@ -64,23 +64,10 @@ def watch(model: nn.Module) -> Iterator["Watcher"]:
 
 
 class Watcher:
-    """The running means that `watch` collects.
-
-    Example:
-        >>> import torch
-        >>> from quiet_attention import QuietAttention
-        >>> from quiet_attention.diagnostics import watch
-        >>> model, x = QuietAttention(8, 1), torch.zeros(1, 8)
-        >>> with watch(model) as watcher:
-        ...     _ = model(x, x, x)
-        >>> watcher.read(), watcher.read()
-        ({'(model)/0': 0.5}, {})
-    """
+    """The running means that `watch` collects."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._names = {
-            module: name for name, module in model.named_modules() if not isinstance(module, Softmax1)
-        }
+        self._names = {x: name for name, x in model.named_modules() if not isinstance(x, Softmax1)}
         self._sums: dict[str, tuple[Tensor, Tensor | int]] = {}  # Each head's sum, and the count of queries.
         self._waiting: list[tuple[str, Tensor, Tensor | None]] = []
         self._elements, self._has_seen = 0, False
@@ -89,12 +76,8 @@ class Watcher:
         """`{"<module>/<head>": abstention}`, as a mean over the real queries since the last `read`."""
         self._sum_waiting()
         sums, self._sums = self._sums, {}
-        return {
-            f"{name or '(model)'}/{head}": value
-            for name, (total, count) in sums.items()
-            if count > 0
-            for head, value in enumerate((total / count).tolist())
-        }
+        means = {name or "(model)": total / count for name, (total, count) in sums.items() if count > 0}
+        return {f"{name}/{head}": x for name in means for head, x in enumerate(means[name].tolist())}
 
     def _running_module(self) -> tuple[nn.Module | None, TokenContext]:
         """The model's innermost running module, if this run counts, and what is known of the tokens there."""
@@ -122,9 +105,7 @@ class Watcher:
         with torch.no_grad():
             if event.call is not None:
                 self._add_call(module, context, event.call, kept_share(module, event).detach())
-            elif (
-                event.route == "softmax1" and (kept := _row_sums(module, event.output, event.dim)) is not None
-            ):
+            elif event.route == "softmax1" and (kept := _row_sums(module, event)) is not None:
                 self._add(module, kept, context.real_tokens(len(kept), kept.shape[2]))
 
     def _add_call(self, module: nn.Module, context: TokenContext, call: Call, kept: Tensor) -> None:
@@ -152,11 +133,7 @@ class Watcher:
                 real = real.to(kept.device, non_blocking=not kept.is_cpu)
                 abstention, count = torch.where(real.unsqueeze(1), abstention, 0), real.sum()
             total, before = self._sums.get(name, (None, 0))
-            if total is not None and len(total) != kept.shape[1]:
-                raise ValueError(
-                    "model must run one number of heads in each module, "
-                    f"got {len(total)} and {kept.shape[1]} in {name!r}"
-                )
+            check_heads(name, total, kept.shape[1])
             self._sums[name] = abstention.sum((0, 2)) + (0 if total is None else total), count + before
 
 
@@ -178,9 +155,9 @@ def kept_share(module: nn.Module, event: Event) -> Tensor:
     return dispatch(call._replace(dropout_p=0.0, sink_keys=sink_keys), "auto")[..., 0]
 
 
-def _row_sums(module: nn.Module, weights: Tensor, dim: int) -> Tensor | None:
+def _row_sums(module: nn.Module, event: Event) -> Tensor | None:
     """(B, H, L), the sums of what `softmax1` returned. None if that does not look like attention."""
-    shape, settings = weights.shape, settings_of(module)
+    weights, dim, shape, settings = event.output, event.dim, event.output.shape, settings_of(module)
     is_attention = settings is not None and is_written_out(settings.softmax)
     by_rows = weights.ndim > 2 and dim == weights.ndim - 1
     if not (is_attention or (by_rows and (weights.ndim == 4 or shape[-1] == shape[-2]))):

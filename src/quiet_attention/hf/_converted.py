@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from .._core import compat
 from .._core.band import CAUSAL, Band
 from .._core.distributed import local_heads
 from .._core.packing import Packing, make_packing
@@ -29,21 +30,11 @@ IMPLEMENTATIONS = (BOOL_MASKS, ADDITIVE_MASKS, EAGER)
 def register(forward: Callable[..., tuple[Tensor, Tensor | None]]) -> None:
     for name in IMPLEMENTATIONS:
         AttentionInterface.register(name, forward)
-        AttentionMaskInterface.register(
-            name, _masks.bool_mask if name == BOOL_MASKS else _masks.additive_mask
-        )
+        make_mask = _masks.bool_mask if name == BOOL_MASKS else _masks.additive_mask
+        AttentionMaskInterface.register(name, make_mask)
 
 
-def converted_call(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None = None,
-    *args: Any,
-    is_causal: bool | None = None,
-    **kwargs: Any,
-) -> LayerCall:
+def converted_call(module: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> LayerCall:
     """`read_call` for a converted module, which also takes continuous batching and `cu_seq_lens_*`."""
     settings, implementation = settings_of(module), module.config._attn_implementation_internal
     if settings is None:
@@ -53,14 +44,15 @@ def converted_call(
         )
     if implementation == EAGER or "quiet_output_attentions" in kwargs:
         kwargs["output_attentions"] = True
+    kwargs.update(compat.by_name(("value", "attention_mask", "dropout", "scaling"), args))
     if "read_index" in kwargs:
-        attention_mask = _paged_mask(query, key, kwargs)
+        kwargs["attention_mask"] = _paged_mask(query, key, kwargs)
     elif settings.reads_text and not (kwargs.get("cu_seq_lens_q") is kwargs.get("cu_seq_lens_k") is None):
         kwargs["packing"] = _packing(module, query, key, kwargs)
-    call = read_call(module, query, key, value, attention_mask, *args, **kwargs)
+    call = read_call(module, query, key, **kwargs)
 
-    band, sink = call.band, call.sink
-    if attention_mask is None and query.shape[2] > 1 and implementation == BOOL_MASKS:
+    band, sink, is_causal = call.band, call.sink, kwargs.get("is_causal")
+    if kwargs.get("attention_mask") is None and query.shape[2] > 1 and implementation == BOOL_MASKS:
         band = CAUSAL if (getattr(module, "is_causal", True) if is_causal is None else is_causal) else band
     if not (isinstance(sink, Tensor) or settings.left_out):
         sink = local_heads(module, current_sink(module, query), query.shape[1])
@@ -80,7 +72,7 @@ def _packing(module: nn.Module, query: Tensor, key: Tensor, kwargs: dict[str, An
         )
     longest = [kwargs.get(name) for name in ("max_length_q", "max_length_k")]
     max_q, max_k = (size if isinstance(size, int) else length for size in longest)
-    return make_packing(offsets_q, offsets_k, max_q, max_k, length, length, query.device)
+    return make_packing(offsets_q, offsets_k, (length, length, max_q, max_k), query.device)
 
 
 def _paged_mask(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Tensor:

@@ -1,8 +1,8 @@
 """Attention for transformers' `AttentionInterface`, computed as a model's eager path defines it.
 
-`read_call` turns what a layer passes into a `LayerCall`, and `attend` computes that. Together they are
-`attn_implementation="fused_sinks"`, which keeps no state and needs no patch. A converted model changes the
-`LayerCall` between the two, in `_converted.py`.
+`read_call` turns what a layer passes into a `LayerCall`, and `attend_layer` computes that. Together they
+are `attn_implementation="fused_sinks"`, which keeps no state and needs no patch. A converted model changes
+the `LayerCall` between the two, in `_converted.py`.
 """
 
 import math
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .. import _attention, _backends
+from .. import _backends
 from .._core import compat
 from .._core.band import FULL, Band, combine
 from .._core.call import Call, SinkKeys
 from .._core.checks import Backend, Sink, Window, accumulation_dtype
-from .._core.options import Options
+from .._core.options import Options, RawCall
 from .._core.packing import Packing, make_packing
 from .._core.prepare import prepare
 from . import _masks
@@ -53,7 +53,7 @@ class LayerCall(NamedTuple):
 
 
 def fused_sinks(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    return attend(read_call(module, *args, **kwargs))
+    return attend_layer(read_call(module, *args, **kwargs))
 
 
 def read_call(
@@ -96,20 +96,16 @@ def read_call(
         if exact and documents is not None and packing is None:
             exact = mask is position_bias is sinks is None and queries == keys and not any(weights)
             tokens, (offsets, longest) = query.shape[0] * queries, documents
-            packing = (
-                make_packing(offsets, offsets, longest, longest, tokens, tokens, query.device)
-                if exact
-                else None
-            )
+            limits = tokens, tokens, longest, longest
+            packing = make_packing(offsets, offsets, limits, query.device) if exact else None
         mask = mask if exact else _masks.dense(attention_mask)
     if packing is not None and not (mask is position_bias is None):  # The packed kernels take no mask.
         mask, packing = combine(mask, packing.mask(FULL, queries, keys, query.device)), None
-    return LayerCall(
-        query, key, value, mask, band, packing, position_bias, sink, dropout, scaling, softcap, *weights
-    )
+    options = dropout, scaling, softcap, *weights
+    return LayerCall(query, key, value, mask, band, packing, position_bias, sink, *options)
 
 
-def attend(call: LayerCall) -> tuple[Tensor, Tensor | None]:
+def attend_layer(call: LayerCall) -> tuple[Tensor, Tensor | None]:
     """The output, (B, L, H, Ev), and the weights, (B, H, L, S), if they are wanted."""
     query, key, value, mask, band, packing, bias, sink = call[:8]
     (rows, _, queries, _), sink_keys, weights = query.shape, call.sink_keys, None
@@ -123,11 +119,11 @@ def attend(call: LayerCall) -> tuple[Tensor, Tensor | None]:
     causal = band.is_causal()
     window, offset = (None, None) if causal else _as_window(band)
     options = Options(call.dropout, causal, call.scale, True, window, call.softcap, call.backend)
-    arguments = query, key, value, mask, sink, options, offset, sink_keys, packing
+    raw = RawCall(query, key, value, mask, sink, options, offset, sink_keys, packing)
     if call.needs_weights():
-        output, weights = _output_and_weights(prepare(*arguments)[0], call)
+        output, weights = _output_and_weights(prepare(raw)[0], call)
     else:
-        output = _attention.prepare_and_dispatch(*arguments)
+        output = _backends.attend(raw)
     output = output.transpose(1, 2).contiguous()
     return output if packing is None else output.view(rows, queries, *output.shape[2:]), weights
 

@@ -20,6 +20,8 @@ from .._core import compat
 from .._core.band import CAUSAL, FULL, Band
 from .._core.position_bias import HIDDEN
 
+_NEVER_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
 
 class Structure(NamedTuple):
     """A mask hides every key outside its band. If `exact` is set, the other fields say what else it hides."""
@@ -40,11 +42,9 @@ class _LazyMask(Tensor):
     build: Callable[[], Tensor]
 
     @staticmethod
-    def make(
-        build: Callable[[], Tensor], structure: Structure, shape: Any, dtype: torch.dtype, device: Any
-    ) -> "_LazyMask":
+    def make(build: Callable[[], Tensor], structure: Structure, shape: Any, like: Tensor) -> "_LazyMask":
         with torch.inference_mode(False):  # A tensor that is made in inference mode has no version counter.
-            mask = Tensor._make_wrapper_subclass(_LazyMask, shape, dtype=dtype, device=device)
+            mask = Tensor._make_wrapper_subclass(_LazyMask, shape, dtype=like.dtype, device=like.device)
         mask.build, mask.structure = build, structure
         return mask
 
@@ -65,7 +65,7 @@ class _LazyMask(Tensor):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> "_LazyMask":
         dense = parts["dense"]
-        mask = _LazyMask.make(lambda: dense, Structure(), dense.shape, dense.dtype, dense.device)
+        mask = _LazyMask.make(lambda: dense, Structure(), dense.shape, dense)
         mask.dense = dense
         return mask
 
@@ -92,9 +92,7 @@ class _LazyMask(Tensor):
             return self.dense.to(*args, **kwargs)
         padding = self.structure.key_padding
         structure = self.structure._replace(key_padding=None if padding is None else padding.to(like.device))
-        return _LazyMask.make(
-            lambda: self.build().to(like.device, copy=True), structure, self.shape, self.dtype, like.device
-        )
+        return _LazyMask.make(lambda: self.build().to(like.device, copy=True), structure, self.shape, like)
 
 
 def structure_of(mask: Tensor) -> Structure:
@@ -166,11 +164,9 @@ def _make_mask(
     if attention_mask is not None and padding is attention_mask:  # A mask of all ones hides nothing.
         padding = None if may_sync and compat.readable(attention_mask) and attention_mask.all() else padding
     # We decide below whether the mask can be None. transformers would synchronize to decide it.
-    build = functools.partial(
-        build, q_offset=q_offset, allow_is_causal_skip=False, allow_is_bidirectional_skip=False
-    )
+    build = functools.partial(build, q_offset=q_offset, attention_mask=padding, **_NEVER_SKIP)
     if isinstance(q_offset, Tensor) or isinstance(kv_offset, Tensor):  # The band's position is unknown.
-        return build(attention_mask=padding)  # type: ignore[no-any-return]
+        return build()  # type: ignore[no-any-return]
 
     band = band.shifted(q_offset - kv_offset)
     if exact and padding is None and documents is None:
@@ -180,22 +176,23 @@ def _make_mask(
         if band.is_full() and options.get("allow_is_bidirectional_skip"):
             return None
     if q_length == 1:  # A decode step gets a dense mask, so that a static cache is never sliced to a band.
-        return build(attention_mask=padding)  # type: ignore[no-any-return]
+        return build()  # type: ignore[no-any-return]
 
-    structure = Structure(band, exact and (documents is None or compat.readable(documents)))
-    if padding is not None:
-        padding = padding.to(torch.bool, copy=True)
-        structure = structure._replace(
-            padding=padding, key_padding=padding[:, None, None, kv_offset : kv_offset + kv_length]
-        )
-    if documents is not None and structure.exact:
-        # transformers has just synchronized to find these documents, so reading them costs little.
-        lengths = [len(list(tokens)) for row in documents.tolist() for _, tokens in itertools.groupby(row)]
-        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")
-        structure = structure._replace(documents=(offsets, max(lengths)))
-    shape = (options["batch_size"], 1, q_length, kv_length)
-    build = functools.partial(build, attention_mask=padding)
-    return _LazyMask.make(build, structure, shape, mask_dtype, options.get("device", "cpu"))
+    structure = _structure(band, exact, padding, documents, slice(kv_offset, kv_offset + kv_length))
+    like = torch.empty(0, dtype=mask_dtype, device=options.get("device", "cpu"))
+    build = functools.partial(build, attention_mask=structure.padding)
+    return _LazyMask.make(build, structure, (options["batch_size"], 1, q_length, kv_length), like)
+
+
+def _structure(band: Band, exact: bool, padding: Any, documents: Tensor | None, keys: slice) -> Structure:
+    padding = None if padding is None else padding.to(torch.bool, copy=True)
+    structure = Structure(band, exact, padding, None if padding is None else padding[:, None, None, keys])
+    if documents is None or not (exact and compat.readable(documents)):
+        return structure._replace(exact=exact and documents is None)
+    # transformers has just synchronized to find these documents, so reading them costs little.
+    lengths = [len(list(tokens)) for row in documents.tolist() for _, tokens in itertools.groupby(row)]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")
+    return structure._replace(documents=(offsets, max(lengths)))
 
 
 def _may_sync(band: Band, queries: int, keys: int, config: Any) -> bool:

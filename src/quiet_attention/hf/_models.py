@@ -15,6 +15,7 @@ from .._convert.names import class_scopes, codes
 from .._core import compat
 from .._sinks import Settings, is_converted, learns_sink, settings_of
 from . import _bloom, _converted
+from ._converted import ADDITIVE_MASKS, BOOL_MASKS
 from ._interface import FUSED_SINKS
 
 # Each module that holds a switched config gets two attributes: the implementation that it had before, and
@@ -75,9 +76,7 @@ def install(part: nn.Module) -> None:
         if not any(uses_interface(x) and is_converted(x) for x in module.modules()):
             continue
         additive = _layer_needs_additive_masks(module) if vars(module)[_ALONE] else is_additive
-        config._attn_implementation_internal = (
-            _converted.ADDITIVE_MASKS if additive else _converted.BOOL_MASKS
-        )
+        config._attn_implementation_internal = ADDITIVE_MASKS if additive else BOOL_MASKS
 
     for model in models:  # An inner model comes after the one around it, so its settings win.
         _switch_copied_configs(model)
@@ -121,15 +120,12 @@ def uninstall(part: nn.Module) -> list[PreTrainedConfig]:
                 "whose masks are made outside it: revert the whole, and convert it again with where"
             )
     stock = {module: stock_implementation(module) for module in configs}
+    hooks = _converted.still_quiet, _converted.pass_on_output_attentions, _bloom.bias_from_the_query
     for module in part.modules():
-        compat.remove_hooks(
-            module, _converted.still_quiet, _converted.pass_on_output_attentions, _bloom.bias_from_the_query
-        )
+        compat.remove_hooks(module, *hooks)
         if isinstance(tied := vars(module).get("_tied_weights_keys"), dict):
-            pairs: Any = (
-                [x.replace(_NO_SINKS, "").replace(_NO_ENTRY, "") for x in pair] for pair in tied.items()
-            )
-            vars(module)["_tied_weights_keys"] = dict(pairs)
+            plain = {x: x.removeprefix(_NO_ENTRY).removeprefix(_NO_SINKS) for x in sum(tied.items(), ())}
+            vars(module)["_tied_weights_keys"] = {plain[a]: plain[b] for a, b in tied.items()}
         if kept := vars(module).get("_keep_in_fp32_modules_strict"):
             vars(module)["_keep_in_fp32_modules_strict"] = set(kept) - {_SINKS}
         vars(module).pop(_STOCK, None)
@@ -141,13 +137,10 @@ def uninstall(part: nn.Module) -> list[PreTrainedConfig]:
     return list(configs.values())
 
 
-def stock_implementation(module: nn.Module) -> str | None:
+def stock_implementation(module: nn.Module) -> Any:
     """The attention implementation that a module's config would have without the conversion."""
     config = vars(module)["config"]
-    name: str | None = (
-        vars(module).get(_STOCK, "eager") if _is_switched(config) else config._attn_implementation
-    )
-    return name
+    return vars(module).get(_STOCK, "eager") if _is_switched(config) else config._attn_implementation
 
 
 def _is_switched(config: PreTrainedConfig) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ._case import DTYPES, FEATURES, Case
 from ._catalogue import catalogue
 from ._exchange import compare_results, read_cases, write_cases
-from ._options import Options
+from ._options import CaseOptions
 from ._report import ConformanceError, report_or_raise
 from ._selection import select
 
@@ -43,7 +43,9 @@ def _export(args: argparse.Namespace) -> str:
     for name in [op] if op else FEATURES:
         supported = [feature for feature in features if feature in FEATURES[name]]
         extras = (args.head_dims, args.value_dims, args.mask_grad, args.shapes) if name == "attention" else ()
-        cases += catalogue(Options(name, args.dtypes, supported, not args.no_backward, ["tensor"], *extras))
+        cases += catalogue(
+            CaseOptions(name, args.dtypes, supported, not args.no_backward, ["tensor"], *extras)
+        )
     # A file holds no strides, and gives all the tensors of a case one dtype.
     cases = [case for case in cases if case._layout == "contiguous" and case._sink_dtype is None]
     cases, _ = select(cases, features, args.only, args.skip)
@@ -73,31 +75,17 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("directory", type=Path, metavar="DIR", help="a new or empty directory")
     export.add_argument("--op", choices=list(FEATURES), help="default: both")
     export.add_argument("--dtypes", nargs="+", choices=list(DTYPES), help="default: all but float64")
-    export.add_argument(
-        "--features",
-        nargs="*",
-        choices=_FEATURES,
-        metavar="NAME",
-        help=f"the keywords that the program supports; default: all of {', '.join(_FEATURES)}",
-    )
+    features = f"the keywords that the program supports; default: all of {', '.join(_FEATURES)}"
+    export.add_argument("--features", nargs="*", choices=_FEATURES, metavar="NAME", help=features)
     export.add_argument("--no-backward", action="store_true", help="ask for no gradients")
     export.add_argument("--head-dims", nargs="+", type=int, metavar="D", help="default: 4 20 64")
     export.add_argument("--value-dims", nargs="+", type=int, metavar="D", help="other widths of value")
     export.add_argument("--mask-grad", action="store_true", help="ask for gradients of float masks")
-    export.add_argument(
-        "--shapes",
-        nargs="+",
-        type=_shape,
-        metavar="B,H,HKV,L,S,D",
-        help="attention at these sizes, in place of the kit's own cases",
-    )
+    shapes = "attention at these sizes, in place of the kit's own cases"
+    export.add_argument("--shapes", nargs="+", type=_shape, metavar="B,H,HKV,L,S,D", help=shapes)
 
-    check = commands.add_parser(
-        "check",
-        help="judge the results that a program wrote",
-        epilog="Exit status: 0 if every case passes, 1 on a fault, 2 if a file cannot be used.",
-        allow_abbrev=False,
-    )
+    check = commands.add_parser("check", help="judge the results that a program wrote", allow_abbrev=False)
+    check.epilog = "Exit status: 0 if every case passes, 1 on a fault, 2 if a file cannot be used."
     check.add_argument("directory", type=Path, metavar="DIR", help="the exported cases")
     check.add_argument("results", type=Path, metavar="RESULTS", help="holds ID.npz for each case")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ._arguments import Array
 from ._case import STALE, Case
-from ._options import Options
+from ._options import CaseOptions
 
 Operands = tuple[Array, Array, Array, Array | None]  # These are query, key, value and grad_output.
 
@@ -25,7 +25,7 @@ def rng_for(name: str) -> np.random.Generator:
 @dataclass
 class SoftmaxBuilder:
     dtype: str
-    options: Options
+    options: CaseOptions
 
     def from_logits(
         self, name: str, logits: Any, *, layout: str = "contiguous", backward: bool = True, **keywords: Any
@@ -62,7 +62,7 @@ class SoftmaxBuilder:
 @dataclass
 class AttentionBuilder:
     dtype: str
-    options: Options
+    options: CaseOptions
 
     def from_operands(
         self,

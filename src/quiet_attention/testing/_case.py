@@ -9,31 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._arguments import Array, AttentionArguments, Block
+from ._arguments import Array, AttentionArguments, RowSlices
 from ._oracle import AttentionOracle, Oracle, SoftmaxOracle
 
-DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float64": torch.float64,
-}
+DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 HALF = ("float16", "bfloat16")
 # The arguments that are passed by position, and the keywords that an implementation may support.
 OPERANDS = {"softmax1": ("input",), "attention": ("query", "key", "value")}
+_SDPA_FEATURES = ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 FEATURES = {
     "softmax1": ("dim", "sink", "dtype"),
-    "attention": (
-        "attn_mask",
-        "dropout_p",
-        "is_causal",
-        "scale",
-        "enable_gqa",
-        "sink",
-        "window",
-        "query_offset",
-        "softcap",
-    ),
+    "attention": (*_SDPA_FEATURES, "sink", "window", "query_offset", "softcap"),
 }
 # The memory layouts that are tried besides "contiguous", and what a report says of each.
 LAYOUTS = {
@@ -59,12 +45,6 @@ class Case:
         arguments: The call's arguments by name. Tensors are read-only NumPy arrays, bool or float64, whose
             values `dtype` holds exactly.
         grad_output: The gradient sent backward, or None if only the output is checked.
-
-    Example:
-        >>> from quiet_attention.testing import softmax1_cases
-        >>> (case,) = softmax1_cases(only="*-float32-three-logits")
-        >>> case.op, case.dtype, case.arguments["input"].tolist()
-        ('softmax1', 'float32', [1.0, -1.0, 2.0])
     """
 
     id: str
@@ -79,11 +59,11 @@ class Case:
 
     @property
     def arguments(self) -> Mapping[str, Any]:
-        return _inputs(self)[0]
+        return inputs_of(self)[0]
 
     @property
     def grad_output(self) -> Array | None:
-        return _inputs(self)[1]
+        return inputs_of(self)[1]
 
     def __str__(self) -> str:
         return self.id
@@ -93,7 +73,7 @@ class Case:
 
 
 @lru_cache(maxsize=1)
-def _inputs(case: Case) -> tuple[Mapping[str, Any], Array | None]:
+def inputs_of(case: Case) -> tuple[Mapping[str, Any], Array | None]:
     """Make a case's arrays, rounded to its dtype. Only those of the last case that was used are cached."""
 
     def frozen(name: str, item: Any) -> Any:
@@ -110,10 +90,6 @@ def dtype_of(case: Case, argument: str) -> str:
     return (case._sink_dtype if argument == "sink" else None) or case.dtype
 
 
-def release_inputs() -> None:
-    _inputs.cache_clear()
-
-
 def check_size(name: str, shape: tuple[int, ...]) -> None:
     """Raise if attention of shape (batch, heads, kv_heads, queries, keys, width) is past the limits."""
     batch, heads, kv_heads, queries, keys, width = shape
@@ -125,7 +101,7 @@ def check_size(name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def oracle_of(case: Case, block: Block | None = None, **changes: Any) -> Oracle:
+def oracle_of(case: Case, block: RowSlices | None = None, **changes: Any) -> Oracle:
     """The oracle for a case, or for one block of its rows. `changes` replaces some of its arguments."""
     arguments = {**case.arguments, **changes}
     arguments.pop("dtype", None)  # Cases only cast to a wider dtype, which changes no value.

@@ -14,13 +14,13 @@ import numpy as np
 
 from ._builders import AttentionBuilder, Operands, SoftmaxBuilder, rng_for
 from ._case import ELEMENT_LIMIT, HALF, LAYOUTS, STALE, Case, max_finite
-from ._options import Options
-from ._tiled_cases import shape_cases, tiled_cases
+from ._options import CaseOptions
+from ._tiled_cases import shape_cases, tiled_cases, tiled_combinations
 
 INF, LN3 = math.inf, math.log(3)
 
 
-def catalogue(options: Options) -> list[Case]:
+def catalogue(options: CaseOptions) -> list[Case]:
     """Every case for these options, including those that need a feature which is not among them."""
     cases: list[Case] = []
     for dtype in options.dtypes:
@@ -33,7 +33,7 @@ def catalogue(options: Options) -> list[Case]:
         else:
             for family in (_formula, _heads, _extremes, _masks, _positions, _combinations, _lengths, _shapes):
                 cases += family(attention)
-            cases += tiled_cases(attention)
+            cases += [*tiled_cases(attention), *tiled_combinations(attention)]
     return cases
 
 
@@ -186,12 +186,10 @@ def _masks(build: AttentionBuilder) -> Iterator[Case]:
         yield from build.random_pair(f"bool-mask-{name}", 5, 7, batch=2, attn_mask=keep)
         yield from build.random_pair(f"float-mask-{name}", 5, 7, batch=2, attn_mask=bias)
         if build.options.mask_grad:
-            yield from build.random_pair(
-                f"mask-gradient-{name}", 5, 7, batch=2, attn_mask=bias, mask_grad=True
-            )
-    yield from build.random_pair(
-        "hidden-first-tiles", 2, 260, attn_mask=np.tile(np.arange(260) >= 256, (2, 1))
-    )
+            learned: dict[str, Any] = {"attn_mask": bias, "mask_grad": True}
+            yield from build.random_pair(f"mask-gradient-{name}", 5, 7, batch=2, **learned)
+    last_keys = np.tile(np.arange(260) >= 256, (2, 1))
+    yield from build.random_pair("hidden-first-tiles", 2, 260, attn_mask=last_keys)
     without_third_key = np.tile(np.arange(7) != 2, (7, 1))
     yield from build.random_pair("mask-and-causal", 7, 7, attn_mask=without_third_key, is_causal=True)
 

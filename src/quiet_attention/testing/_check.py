@@ -1,6 +1,6 @@
 """The public checks. Each goes through the same steps:
 
-1. `Subject` reads the signature of `fn`, and `Options` checks the other arguments.
+1. `Subject` reads the signature of `fn`, and `CaseOptions` checks the other arguments.
 2. `catalogue` lists the cases, and `select` keeps those that `fn` supports and the user wants.
 3. For each case, `Runner` gets the expected results from `compute_answers`, calls `fn`, and compares.
 4. `report_or_raise` returns a `Report`, or has `diagnose` name the likely faults and raises.
@@ -14,7 +14,7 @@ import torch
 
 from ._case import DTYPES, STALE, Case
 from ._catalogue import catalogue
-from ._options import DEFAULT_DTYPES, Dtypes, Names, Options, Shapes, Sizes
+from ._options import DEFAULT_DTYPES, CaseOptions, Dtypes, Names, Shapes, Sizes
 from ._report import Report, report_or_raise
 from ._runner import Runner
 from ._selection import Only, Skip, select
@@ -48,7 +48,7 @@ def check_softmax1(
     """
     __tracebackhide__ = True
     subject = Subject(fn, "softmax1", features)
-    options = Options("softmax1", dtypes, subject.features, backward, sink_types)
+    options = CaseOptions("softmax1", dtypes, subject.features, backward, sink_types)
     return _check_catalogue(Runner(subject, device), options, only, skip)
 
 
@@ -101,7 +101,7 @@ def check_attention(
     """
     __tracebackhide__ = True
     subject = Subject(fn, "attention", features)
-    options = Options(
+    options = CaseOptions(
         "attention", dtypes, subject.features, backward, sink_types, head_dims, value_dims, mask_grad, shapes
     )
     return _check_catalogue(Runner(subject, device), options, only, skip)
@@ -126,15 +126,14 @@ def check_case(fn: Callable[..., Any], case: Case, *, device: torch.device | str
     return report_or_raise({case: runner.run_case(case)}, {}, [], lambda _: rerun, runner.output_of)
 
 
-def _check_catalogue(runner: Runner, options: Options, only: Only, skip: Skip) -> Report:
+def _check_catalogue(runner: Runner, options: CaseOptions, only: Only, skip: Skip) -> Report:
     __tracebackhide__ = True
     if missing := [name for name in options.features if name not in runner.subject.accepted]:
         raise ValueError(f"features names {', '.join(missing)}, which fn does not take as a keyword")
     cases, left_out = select(catalogue(options), options.features, only, skip)
     verdicts = {cases[0]: runner.run_case(cases[0])}
-    if getattr(verdicts[cases[0]], "fault", None) in ("raises", "wrong-type") and runner.switch_to_numpy(
-        cases[0]
-    ):
+    refuses_tensors = getattr(verdicts[cases[0]], "fault", None) in ("raises", "wrong-type")
+    if refuses_tensors and runner.switch_to_numpy(cases[0]):
         # NumPy has no gradients, and no bfloat16.
         options.backward, options.dtypes = False, tuple(x for x in options.dtypes if x != "bfloat16")
         (cases, left_out), verdicts = select(catalogue(options), options.features, only, skip), {}
@@ -143,30 +142,27 @@ def _check_catalogue(runner: Runner, options: Options, only: Only, skip: Skip) -
     return report_or_raise(verdicts, left_out, notes, partial(_rerun_call, runner, options), runner.output_of)
 
 
-def _rerun_call(runner: Runner, options: Options, case: Case) -> str:
+def _rerun_call(runner: Runner, options: CaseOptions, case: Case) -> str:
     """The source of a call that runs this case alone. It leaves out options that have their defaults."""
     keywords: dict[str, Any] = {"only": case.id}
     if runner.device.type != "cpu":
         keywords["device"] = str(runner.device)
     if case.dtype not in DEFAULT_DTYPES:
         keywords["dtypes"] = [case.dtype]
-    defaults = Options(options.op, options.dtypes, runner.subject.default_features)
+    defaults = CaseOptions(options.op, options.dtypes, runner.subject.default_features)
     keywords |= {name: value for name, value in vars(options).items() if value != getattr(defaults, name)}
     return f"check_{options.op}(fn, {', '.join(f'{name}={value!r}' for name, value in keywords.items())})"
 
 
-def _not_checked(options: Options, only: Only) -> list[str]:
-    gaps = {dtype: dtype not in options.dtypes for dtype in DTYPES}
+def _not_checked(options: CaseOptions, only: Only) -> list[str]:
+    gaps, features = {dtype: dtype not in options.dtypes for dtype in DTYPES}, options.features
     gaps["gradients"] = not options.backward
     if options.op == "attention":
         gaps["the kit's own cases, which run without shapes"] = bool(options.shapes)
-        gaps["mask gradients"] = (
-            options.backward and "attn_mask" in options.features and not options.mask_grad
-        )
+        gaps["mask gradients"] = options.backward and "attn_mask" in features and not options.mask_grad
         gaps["other value widths"] = not options.value_dims
-        gaps["dropout"] = "dropout_p" in options.features
-        gaps[f"NaN in unused slots (only='*-{STALE}-*')"] = (
-            "query_offset" in options.features and STALE not in str(only)
-        )
+        gaps["dropout"] = "dropout_p" in features
+        stale = f"NaN in unused slots (only='*-{STALE}-*')"
+        gaps[stale] = "query_offset" in features and STALE not in str(only)
     names = [name for name, is_gap in gaps.items() if is_gap]
     return [f"not checked: {', '.join(names)}"] if names else []

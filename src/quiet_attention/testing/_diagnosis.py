@@ -10,7 +10,7 @@ from ._case import HALF, Case, arrays_of, differentiated_inputs, oracle_of, outp
 from ._fault_models import MODELLED_FAULTS, ModelledFault
 from ._faults import NON_FINITE_FAULTS, NonFiniteFault
 from ._oracle import Oracle, row_sum
-from ._probe import Call, Reading, read_weights
+from ._probe import Probe, RunKernel, read_weights
 from ._tolerances import Answer
 from ._verdict import PER_QUERY, Failure
 
@@ -27,25 +27,24 @@ class Diagnosis(NamedTuple):
     fault: str
     failures: list[Failure]  # The plainest is first.
     alternatives: tuple[str, ...] = ()  # Other faults that explain the same failures.
-    reading: Reading | None = None  # What the kernel's weights show on the plainest.
+    reading: Probe | None = None  # What the kernel's weights show on the plainest.
 
     def explains_most_of(self, failures: list[Failure]) -> bool:
         return 2 * len(self.failures) > len(failures)
 
 
-def diagnose(failures: list[Failure], call: Call | None) -> list[Diagnosis]:
+def diagnose(failures: list[Failure], call: RunKernel | None) -> list[Diagnosis]:
     """One that explains most failures comes first, and vague ones last. Otherwise larger ones lead."""
     failures = sorted(failures, key=_strangeness)
     with np.errstate(all="ignore"):
         found = _explain([_Evidence(failure) for failure in failures if not failure.fault])
         found = found if call is None else _with_weights(found, call)
     found += _group([failure for failure in failures if failure.fault])
-    return sorted(
-        found, key=lambda f: (not f.explains_most_of(failures), f.fault in _VAGUE, -len(f.failures))
-    )
+    found.sort(key=lambda f: (not f.explains_most_of(failures), f.fault in _VAGUE, -len(f.failures)))
+    return found
 
 
-def _with_weights(found: list[Diagnosis], call: Call) -> list[Diagnosis]:
+def _with_weights(found: list[Diagnosis], call: RunKernel) -> list[Diagnosis]:
     """Read the weights of each plainest case. They name the wrong outputs that no known fault explains."""
     by_name: dict[str, Diagnosis] = {}
     for item in found:
@@ -53,9 +52,8 @@ def _with_weights(found: list[Diagnosis], call: Call) -> list[Diagnosis]:
         name = reading and item.fault in ("wrong-output", "wrong-denominator") and reading.fault
         item = item._replace(fault=name or item.fault, reading=reading)
         both = sorted([item, by_name.get(item.fault, item)], key=lambda x: _strangeness(x.failures[0]))
-        by_name[item.fault] = both[0]._replace(
-            failures=list(dict.fromkeys(both[0].failures + both[1].failures))
-        )
+        failures = list(dict.fromkeys(both[0].failures + both[1].failures))
+        by_name[item.fault] = both[0]._replace(failures=failures)
     return list(by_name.values())
 
 
@@ -95,11 +93,8 @@ def _explain(evidence: list["_Evidence"]) -> list[Diagnosis]:
     findings = _match_faults(evidence)
     counts = Counter(symptoms[failure] for failure in unexplained(findings))
     # A fault that fits only a few of many failures with the same symptom fits them by chance.
-    findings = [
-        finding
-        for finding in findings
-        if any(counts[symptoms[f]] < _CHANCE_RATIO * len(finding.failures) for f in finding.failures)
-    ]
+    rivals = [min(counts[symptoms[failure]] for failure in finding.failures) for finding in findings]
+    findings = [x for x, n in zip(findings, rivals, strict=True) if n < _CHANCE_RATIO * len(x.failures)]
     rest = unexplained(findings)
     return findings + [Diagnosis(symptom, [f for f in rest if symptoms[f] == symptom]) for symptom in counts]
 
@@ -216,13 +211,11 @@ class _Evidence:
     def _rows_are_rescaled(self) -> bool:
         """Whether each row is the right one times a positive factor, which is found by least squares."""
         dim = self.case.arguments.get("dim", -1)
-        actual, expected, tolerance = (
-            np.moveaxis(np.atleast_1d(array), dim, -1) for array in (self.actual, *self.answer)
-        )
+        arrays = self.actual, *self.answer
+        actual, expected, tolerance = (np.moveaxis(np.atleast_1d(array), dim, -1) for array in arrays)
         factor = row_sum(actual * expected) / row_sum(expected * expected)
-        return bool((factor > 0).all()) and Answer(factor * expected, (1 + factor) * tolerance).accepts(
-            actual
-        )
+        rescaled = Answer(factor * expected, (1 + factor) * tolerance)
+        return bool((factor > 0).all()) and rescaled.accepts(actual)
 
 
 def _max_abs(array: Array) -> float:

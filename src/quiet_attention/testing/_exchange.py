@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .._core import fields
-from .._core.fields import OBJECT, Field, list_of, one_of
+from .._core.fields import OBJECT, TEXT, Field, list_of, one_of
 from ._arguments import Array, AttentionArguments, as_grad_output
 from ._case import (
     DTYPES,
@@ -49,9 +49,7 @@ def _is_shape(sizes: Any) -> bool:
 
 _MANIFEST_FIELDS = {"format": one_of(FORMAT), "version": one_of(VERSION), "cases": list_of(OBJECT)}
 _CASE_FIELDS = {
-    "id": Field(
-        "made of a-z, 0-9 and '-'", lambda x: isinstance(x, str) and re.fullmatch("[a-z0-9-]{1,100}", x)
-    ),
+    "id": Field("made of a-z, 0-9 and '-'", lambda x: TEXT.fits(x) and re.fullmatch("[a-z0-9-]{1,100}", x)),
     "op": one_of(*OPERANDS),
     "dtype": one_of(*DTYPES),
     "keywords": OBJECT,
@@ -148,12 +146,7 @@ def _read_case(directory: Path, where: str, entry: dict[str, Any]) -> tuple[Case
         raise fields.damaged(f"{where}.keywords", f"holds unknown arguments {unknown}")
     keywords = {name: tuple(x) if isinstance(x, list) else x for name, x in entry["keywords"].items()}
     if op == "attention":
-        query, key, value = (inputs[name][0] for name in OPERANDS[op])
-        four_dimensions = len(query) == len(key) == len(value) == 4
-        if not (four_dimensions and key[:3] == value[:3] and key[0] == query[0] and key[1] <= query[1]):
-            expected = "query (B, H, L, D), and key and value (B, Hkv, S, D)"
-            raise fields.damaged(where, f"must have {expected}, got {query}, {key} and {value}")
-        check_size(f"{where}: the shape", (*query[:2], key[1], query[2], key[2], max(query[3], value[3])))
+        _check_shapes(where, *(inputs[name][0] for name in OPERANDS[op]))
 
     def read_inputs() -> tuple[dict[str, Any], Array | None]:
         arrays = _read_arrays(path, inputs)
@@ -182,6 +175,14 @@ def _read_case(directory: Path, where: str, entry: dict[str, Any]) -> tuple[Case
     mask_grad = "grad_attn_mask" in results
     case = Case(entry["id"], op, entry["dtype"], features, read_inputs, _mask_grad=mask_grad)
     return case, read_answers
+
+
+def _check_shapes(where: str, query: Any, key: Any, value: Any) -> None:
+    four_dimensions = len(query) == len(key) == len(value) == 4
+    if not (four_dimensions and key[:3] == value[:3] and key[0] == query[0] and key[1] <= query[1]):
+        expected = "query (B, H, L, D), and key and value (B, Hkv, S, D)"
+        raise fields.damaged(where, f"must have {expected}, got {query}, {key} and {value}")
+    check_size(f"{where}: the shape", (*query[:2], key[1], query[2], key[2], max(query[3], value[3])))
 
 
 def _array_specs(where: str, declared: dict[str, Any]) -> ArraySpecs:

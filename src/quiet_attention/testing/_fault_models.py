@@ -64,17 +64,13 @@ def _no_lse_gradient(case: Case, correct: Oracle) -> Predictions:
     yield correct.replace(lse_slope=0.0)  # A detached denominator.
 
 
-@_fault(
-    "backward-drops-sink", "the backward pass is ordinary softmax's: it leaves out the sink", backward=True
-)
+@_fault("backward-drops-sink", "the backward pass is ordinary softmax's, without the sink", backward=True)
 def _backward_drops_sink(case: Case, correct: Oracle) -> Predictions:
     yield _without_sink(correct)
     yield correct.replace(weights=_without_sink(correct).weights)
 
 
-@_fault(
-    "no-softcap-gradient", "the backward pass leaves out the soft cap's slope", needs="softcap", backward=True
-)
+@_fault("no-softcap-gradient", "the backward pass omits the soft cap's slope", needs="softcap", backward=True)
 def _no_softcap_gradient(case: Case, correct: AttentionOracle) -> Predictions:
     yield correct.replace(softcap_slope=1.0)
 
@@ -160,9 +156,7 @@ def _sink_by_row(case: Case, correct: AttentionOracle) -> Predictions:
             yield correct.replace(sink=np.asarray(sinks)[index])
 
 
-@_fault(
-    "sink-leaves-window", "the zero key that stands for the sink slides out of the window", needs="window"
-)
+@_fault("sink-leaves-window", "the sink's zero key slides out of the window", needs="window")
 def _sink_leaves_window(case: Case, correct: AttentionOracle) -> Predictions:
     left, _ = case.arguments["window"]
     if left is not None:

@@ -10,7 +10,7 @@ from .._core.checks import check_flag
 from ._case import DTYPES, FEATURES, check_size
 
 DEFAULT_DTYPES = ("float32", "float16", "bfloat16")
-_SINK_TYPES = ("float", "tensor")
+_SINKS = ("float", "tensor")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _WIDTH_LIMIT = 1024  # For head_dims and value_dims, which hundreds of cases use.
 
@@ -20,7 +20,7 @@ Sizes = Iterable[int] | None
 Shapes = Iterable[Iterable[int]] | None
 
 
-class Options:
+class CaseOptions:
     """Checked options, with their defaults filled in. `check_attention` documents each of them."""
 
     def __init__(
@@ -41,9 +41,7 @@ class Options:
         self.dtypes = DEFAULT_DTYPES if dtypes is None else _subset("dtypes", dtypes, DTYPES)
         self.features = FEATURES[op] if features is None else _subset("features", features, FEATURES[op])
         self.backward = backward
-        self.sink_types = (
-            _SINK_TYPES if sink_types is None else _subset("sink_types", sink_types, _SINK_TYPES)
-        )
+        self.sink_types = _subset("sink_types", _SINKS if sink_types is None else sink_types, _SINKS)
         self.head_dims = (4, 20, 64) if head_dims is None else _widths("head_dims", head_dims)
         self.value_dims = () if value_dims is None else _widths("value_dims", value_dims)
         self.mask_grad = mask_grad

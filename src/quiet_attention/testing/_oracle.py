@@ -10,22 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._core.checks import check_integer
-from ._arguments import (
-    KEYS_AND_VALUES,
-    Array,
-    AttentionArguments,
-    Block,
-    as_float64,
-    as_sink,
-    check_broadcast,
-)
+from .._core.checks import broadcasts_to, check_integer
+from ._arguments import KEYS_AND_VALUES, Array, Arrays, AttentionArguments, RowSlices, as_float64, as_sink
 
 
 class Oracle(ABC):
     """What softmax1 and attention share: rows of logits along the last axis, each row with a sink."""
 
-    block: Block | None = None  # Which rows of the call these are, if they are not all of them.
+    block: RowSlices | None = None  # Which rows of the call these are, if they are not all of them.
     shapes: dict[str, tuple[int, ...]]  # Those of the whole call's arguments and of its "output".
     logits: Array  # (..., S), and -inf where a key is hidden.
     sink: Array  # (..., 1)
@@ -54,7 +46,7 @@ class Oracle(ABC):
     def output(self) -> Array:
         return self.output_from(self.weights)
 
-    def gradients(self, grad_output: Array) -> dict[str, Array]:
+    def gradients(self, grad_output: Array) -> Arrays:
         """The gradient of each argument, by name."""
         d_weights = self.weight_gradients(grad_output)
         delta = row_sum(self.lse_slope * d_weights)
@@ -70,9 +62,7 @@ class Oracle(ABC):
         """The backward pass of `output_from`."""
 
     @abstractmethod
-    def input_gradients(
-        self, weights: Array, d_logits: Array, d_sink: Array, grad_output: Array
-    ) -> dict[str, Array]:
+    def input_gradients(self, weights: Array, d_logits: Array, d_sink: Array, grad_output: Array) -> Arrays:
         """Carry the gradients of the logits and of each row's sink back to the arguments."""
 
 
@@ -83,7 +73,8 @@ class SoftmaxOracle(Oracle):
         if not -rank <= dim < rank:
             raise ValueError(f"dim={dim} is out of range for an input of shape {input.shape}")
         rows = tuple(1 if axis == dim % rank else size for axis, size in enumerate(input.shape))
-        check_broadcast("sink", sink.shape, rows)
+        if not broadcasts_to(sink.shape, rows):
+            raise ValueError(f"sink must broadcast to shape {rows}, got shape {sink.shape}")
 
         self.shapes = {"input": input.shape, "sink": sink.shape, "output": input.shape}
         self.logits, self.sink = self.to_rows(input), self.to_rows(np.broadcast_to(sink, rows))
@@ -98,9 +89,7 @@ class SoftmaxOracle(Oracle):
     def weight_gradients(self, grad_output: Array) -> Array:
         return self.to_rows(grad_output)
 
-    def input_gradients(
-        self, weights: Array, d_logits: Array, d_sink: Array, grad_output: Array
-    ) -> dict[str, Array]:
+    def input_gradients(self, weights: Array, d_logits: Array, d_sink: Array, grad_output: Array) -> Arrays:
         d_sink = _sum_to(np.moveaxis(d_sink, -1, self.dim), self.shapes["sink"])
         return {"input": self.output_from(d_logits), "sink": d_sink}
 
@@ -108,28 +97,25 @@ class SoftmaxOracle(Oracle):
 class AttentionOracle(Oracle):
     """Attention for one block of a call's rows, or for all of them."""
 
-    def __init__(self, call: AttentionArguments, block: Block | None = None) -> None:
-        self.block, self.shapes = block, call.shapes
+    def __init__(self, call: AttentionArguments, block: RowSlices | None = None) -> None:
+        self.block, self.shapes, options = block, call.shapes, call.options
         block = block or tuple(slice(0, size) for size in call.rows)
         arrays = {name: call.view(name, array, block) for name, array in call.arrays.items()}
         batch = tuple(span.stop - span.start for span in block[:-1])
         self.gradient_shapes = {name: array.shape for name, array in arrays.items() if array.dtype != bool}
         # How many query heads share each head of the keys and of the values.
-        self.group_sizes = {
-            name: batch[-1] // arrays[name].shape[-3] if call.enable_gqa else 1
-            for name in KEYS_AND_VALUES
-            if name in arrays
-        }
+        heads = {x: arrays[x].shape[-3:-2] for x in KEYS_AND_VALUES if x in arrays}
+        self.group_sizes = {x: batch[-1] // n[0] if n and options.enable_gqa else 1 for x, n in heads.items()}
         arrays |= {name: np.repeat(arrays[name], n, -3) for name, n in self.group_sizes.items() if n != 1}
         self.query = np.broadcast_to(arrays["query"], batch + arrays["query"].shape[-2:])
         self.key, self.value, self.sink = arrays["key"], arrays["value"], arrays["sink"]
-        self.scale, self.softcap, self.key_length = call.scale, call.softcap, call.key_length
+        self.scale, self.softcap, self.key_length = call.scale, options.softcap, call.key_length
 
         self.query_index = np.arange(block[-1].start, block[-1].stop)[:, None]
         # (L, S): the key's position minus the query's, so it is positive for a key in the query's future.
         self.distance = np.arange(call.key_length) - (self.query_index + call.query_offset)
-        left, right = call.window
-        self.visible = self.distance <= 0 if call.is_causal else np.ones(self.distance.shape, bool)
+        left, right = options.window or (None, None)
+        self.visible = self.distance <= 0 if options.is_causal else np.ones(self.distance.shape, bool)
         if left is not None:
             self.visible = self.visible & (self.distance >= -left)
         if right is not None:
@@ -174,7 +160,7 @@ class AttentionOracle(Oracle):
 
     def input_gradients(
         self, weights: Array, d_logits: Array, d_sink: Array, grad_output: Array, for_key: Array | None = None
-    ) -> dict[str, Array]:
+    ) -> Arrays:
         """`for_key` stands in for `d_logits` in the gradient of the keys, whose tolerance is wider."""
         d_scores = d_logits if np.isscalar(self.softcap_slope) else d_logits * self.softcap_slope
         d_key = (d_scores if for_key is None else for_key).swapaxes(-1, -2) @ (self.query * self.scale)

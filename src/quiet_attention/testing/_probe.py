@@ -14,20 +14,20 @@ from ._arguments import Array
 from ._case import Case, oracle_of, roundoff
 from ._oracle import AttentionOracle
 
-Call = Callable[[Case], Array | None]  # It gives the kernel's output, or None if that is no array.
+RunKernel = Callable[[Case], Array | None]  # It gives the kernel's output, or None if that is no array.
 
 _MOST_CALLS, _MOST_LOGITS = 80, 2**20
 _ROWS, _COLUMNS = 8, 16  # These are the most that a picture shows.
 _NOTICEABLE = 1e-4  # A key that should get less weight than this may be lost to underflow.
 
 
-class Reading(NamedTuple):
+class Probe(NamedTuple):
     fault: str | None  # It is set if the kernel saw other keys than it should.
     sentence: str
     picture: list[str]
 
 
-def read_weights(call: Call, case: Case) -> Reading | None:
+def read_weights(call: RunKernel, case: Case) -> Probe | None:
     """What the weights show. The result is None if they cannot be read, or if they are right."""
     if case.op != "attention":
         return None
@@ -55,7 +55,7 @@ def read_weights(call: Call, case: Case) -> Reading | None:
         if wrong[head].any()
     ]
     fault = "keys-dropped" if dropped[head].any() else "keys-wrongly-seen"
-    return Reading(fault, ", and ".join(sentences), _picture(actual[head] != 0, visible, head))
+    return Probe(fault, ", and ".join(sentences), _picture(actual[head] != 0, visible, head))
 
 
 def _which_keys(wrong: Array, among: Array, distance: Array, offset: int | None) -> str:
@@ -63,18 +63,16 @@ def _which_keys(wrong: Array, among: Array, distance: Array, offset: int | None)
     position = np.broadcast_to(np.arange(wrong.shape[1]), wrong.shape)
     if offset is not None and (wrong == (among & (position < offset))).all():
         return "the keys before the offset"
-    for values, words in (
-        (distance, "the keys at {} from their query"),
-        (position, "the keys at positions {}"),
-    ):
+    for values, words in ((distance, "{} from their query"), (position, "positions {}")):
         low, high = values[wrong].min(), values[wrong].max()
         if (wrong == (among & (values >= low) & (values <= high))).all():
             sign = "+" if values is distance else ""
-            return words.format(f"{low:{sign}}" if low == high else f"{low:{sign}} to {high:{sign}}")
+            span = f"{low:{sign}}" if low == high else f"{low:{sign}} to {high:{sign}}"
+            return f"the keys at {words.format(span)}"
     return "some keys"
 
 
-def _read_sink(actual: Array, right: AttentionOracle, dtype: str) -> Reading | None:
+def _read_sink(actual: Array, right: AttentionOracle, dtype: str) -> Probe | None:
     """The sink that would leave the keys this much weight, in the row where that is furthest from right."""
     kept, expected = actual.sum(3), right.weights.sum(3)
     row = np.unravel_index(np.abs(kept - expected).argmax(), kept.shape)
@@ -83,7 +81,7 @@ def _read_sink(actual: Array, right: AttentionOracle, dtype: str) -> Reading | N
         return None
     sink = right.replace(sink=-np.inf).lse[row][0] + np.log(1 / kept[row] - 1)
     applied = "no sink" if kept[row] > 1 - noise else f"a sink of {sink:.3g}"
-    return Reading(None, f"query {row[2]} of head {row[1]} got {applied}, for {right.sink[row][0]:.3g}", [])
+    return Probe(None, f"query {row[2]} of head {row[1]} got {applied}, for {right.sink[row][0]:.3g}", [])
 
 
 def _picture(actual: Array, right: Array, head: tuple[np.intp, ...]) -> list[str]:

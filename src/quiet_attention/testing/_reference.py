@@ -1,10 +1,11 @@
 """The public float64 references. Their maths is in `_oracle.py`."""
 
+import inspect
 from typing import Any
 
 import numpy as np
 
-from ._arguments import Array, AttentionArguments, as_grad_output
+from ._arguments import Array, Arrays, AttentionArguments, as_grad_output
 from ._oracle import AttentionOracle, SoftmaxOracle
 
 
@@ -23,9 +24,7 @@ def reference_softmax1(input: Any, dim: int = -1, *, sink: Any = 0.0) -> Array:
         return SoftmaxOracle(input, dim, sink).output()
 
 
-def reference_softmax1_grads(
-    grad_output: Any, input: Any, dim: int = -1, *, sink: Any = 0.0
-) -> dict[str, Array]:
+def reference_softmax1_grads(grad_output: Any, input: Any, dim: int = -1, *, sink: Any = 0.0) -> Arrays:
     """Analytic gradients of `sum(grad_output * reference_softmax1(...))`, under "input" and "sink".
 
     Example:
@@ -73,7 +72,7 @@ def reference_attention(
     return output
 
 
-def reference_attention_grads(grad_output: Any, *args: Any, **kwargs: Any) -> dict[str, Array]:
+def reference_attention_grads(grad_output: Any, *args: Any, **kwargs: Any) -> Arrays:
     """Analytic gradients of `sum(grad_output * reference_attention(*args, **kwargs))`.
 
     The keys are "query", "key", "value", "sink" and, if given, "sink_key", "sink_value" and a float
@@ -84,9 +83,9 @@ def reference_attention_grads(grad_output: Any, *args: Any, **kwargs: Any) -> di
         >>> reference_attention_grads([[1]], [[0]], [[0]], [[8]])["value"].tolist()
         [[0.5]]
     """
-    call = AttentionArguments(*args, **kwargs)
+    call = AttentionArguments(**inspect.signature(reference_attention).bind(*args, **kwargs).arguments)
     grad_output = as_grad_output(grad_output, call.shapes["output"])
-    gradients: dict[str, Array] = {}
+    gradients: Arrays = {}
     with np.errstate(all="ignore"):
         for block in call.blocks():
             call.accumulate(gradients, block, AttentionOracle(call, block).gradients(grad_output[block]))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ._case import LAYOUTS, Case, release_inputs
+from ._case import LAYOUTS, Case, inputs_of
 from ._diagnosis import Diagnosis, diagnose
 from ._faults import DESCRIPTIONS
-from ._probe import Call
+from ._probe import RunKernel
 from ._verdict import Failure, Verdict
 
 _SHOWN = 10  # The findings after so many are only named.
@@ -28,13 +28,6 @@ class Report:
         left_out: The reason for each case that did not, by id.
         worst: The largest error seen, as a share of its tolerance.
         notes: What else was not checked.
-
-    Example:
-        >>> from quiet_attention import softmax1
-        >>> from quiet_attention.testing import check_softmax1
-        >>> report = check_softmax1(softmax1, only="*-one-logit")
-        >>> len(report.ran), report.notes
-        (3, ('not checked: float64',))
     """
 
     ran: tuple[str, ...]
@@ -56,15 +49,6 @@ class ConformanceError(AssertionError):
     Attributes:
         faults: The names of the likely faults, such as "one-after-max", the best supported first.
         failed: The cases that failed. The first is the plainest that shows the first fault.
-
-    Example:
-        >>> from quiet_attention import softmax1
-        >>> from quiet_attention.testing import ConformanceError, check_softmax1
-        >>> try:
-        ...     check_softmax1(lambda x: softmax1(x, sink=1.0), only="*-one-logit")
-        ... except ConformanceError as error:
-        ...     print(error.faults[0], error.failed[0])
-        one-as-logit softmax1-float32-one-logit
     """
 
     faults: tuple[str, ...] = ()
@@ -79,13 +63,13 @@ def report_or_raise(
     left_out: Mapping[str, str],
     notes: Sequence[str],
     rerun: Callable[[Case], str],
-    call: Call | None = None,
+    call: RunKernel | None = None,
 ) -> Report:
     """`rerun` gives the call or command that runs one case again. `call` runs the kernel."""
     __tracebackhide__ = True
     failures = [verdict for verdict in verdicts.values() if isinstance(verdict, Failure)]
     if not failures:
-        release_inputs()
+        inputs_of.cache_clear()
         worst = max(verdict for verdict in verdicts.values() if not isinstance(verdict, Failure))
         return Report(tuple(case.id for case in verdicts), left_out, worst, tuple(notes))
 
@@ -105,7 +89,7 @@ def report_or_raise(
     error = ConformanceError("\n\n".join(paragraphs))
     error.faults = tuple(dict.fromkeys(finding.fault for finding in findings))
     error.failed = tuple(failure.case for finding in findings for failure in finding.failures)
-    release_inputs()
+    inputs_of.cache_clear()
     raise error from next((failure.error for failure in findings[0].failures if failure.error), None)
 
 

@@ -60,9 +60,7 @@ class Runner:
         return self.takes_numpy
 
     def _tensors(self, case: Case, layout: str) -> dict[str, Tensor]:
-        arrays = {
-            name: x for name, x in self.subject.arguments_for(case).items() if isinstance(x, np.ndarray)
-        }
+        arrays = {k: x for k, x in self.subject.arguments_for(case).items() if isinstance(x, np.ndarray)}
         tensors = {name: self._to_tensor(array, dtype_of(case, name)) for name, array in arrays.items()}
         for name in ("key", "value") if layout == STALE else ():
             tensors[name][:, :, case.arguments["query_offset"] + tensors["query"].shape[2] :] = math.nan
@@ -76,11 +74,8 @@ class Runner:
             keywords["dtype"] = DTYPES[output_dtype(case)]
         operands = [keywords.pop(name) for name in OPERANDS[case.op]]
         output = self.subject.fn(*operands, **keywords)
-        return (
-            torch.tensor(output)
-            if self.takes_numpy and isinstance(output, np.ndarray | np.generic)
-            else output
-        )
+        is_numpy = self.takes_numpy and isinstance(output, np.ndarray | np.generic)
+        return torch.tensor(output) if is_numpy else output
 
     def _run_with_and_without_grad(self, case: Case, answers: Answers, layout: str) -> Verdict:
         """Inference and training often take different paths. If only one output is wrong, say which."""
@@ -102,13 +97,11 @@ class Runner:
         originals = self._tensors(case, layout)
         if leaves:
             originals["grad_output"] = self._to_tensor(case.grad_output, output_dtype(case))
-        tensors = {
-            name: _with_layout(name, x.clone(), layout).requires_grad_(name in leaves)
-            for name, x in originals.items()
-        }
+        tensors = {name: _with_layout(name, x.clone(), layout) for name, x in originals.items()}
+        inputs = {name: tensors[name].requires_grad_() for name in leaves}
         try:
             output, device = self._call(case, tensors), next(iter(tensors.values())).device
-            if failure := _malformed_output(case, output, answers["output"].expected.shape, device):
+            if failure := _malformed(case, output, answers["output"].expected.shape, device):
                 return failure
             forward = compare(case, answers, {"output": _to_array(output)})
         except Exception as error:
@@ -117,7 +110,7 @@ class Runner:
             return _overwritten_input(case, originals, tensors) or forward
 
         try:
-            gradients = _gradients(output, {name: tensors[name] for name in leaves}, tensors["grad_output"])
+            gradients = _gradients(output, inputs, tensors["grad_output"])
         except Exception as error:
             return self._exception_failure(case, "gradients", "backward-raises", error)
         if failure := _overwritten_input(case, originals, tensors):
@@ -174,9 +167,7 @@ def _gradients(output: Tensor, leaves: dict[str, Tensor], grad_output: Tensor) -
     }
 
 
-def _malformed_output(
-    case: Case, output: Any, shape: tuple[int, ...], device: torch.device
-) -> Failure | None:
+def _malformed(case: Case, output: Any, shape: tuple[int, ...], device: torch.device) -> Failure | None:
     if not isinstance(output, Tensor):
         return Failure(case, fault="wrong-type", detail=f"expected a Tensor, got {type(output).__name__}")
     for what, got, expected in (

@@ -6,7 +6,7 @@ from typing import Any
 
 from ._case import STALE, Case
 from ._catalogue import catalogue
-from ._options import Dtypes, Names, Options, Shapes, Sizes
+from ._options import CaseOptions, Dtypes, Names, Shapes, Sizes
 
 Only = str | Iterable[str] | None
 Skip = str | Iterable[str] | Callable[[Case], bool] | None
@@ -28,7 +28,7 @@ def softmax1_cases(
         >>> softmax1_cases(dtypes=["float16"], only="*-hidden-row")
         [<Case softmax1-float16-hidden-row>]
     """
-    options = Options("softmax1", dtypes, features, backward, sink_types)
+    options = CaseOptions("softmax1", dtypes, features, backward, sink_types)
     return select(catalogue(options), options.features, only, skip)[0]
 
 
@@ -52,7 +52,7 @@ def attention_cases(
         >>> attention_cases(dtypes=["float32"], only="*-causal-one-query")
         [<Case attention-float32-causal-one-query>]
     """
-    options = Options(
+    options = CaseOptions(
         "attention", dtypes, features, backward, sink_types, head_dims, value_dims, mask_grad, shapes
     )
     return select(catalogue(options), options.features, only, skip)[0]

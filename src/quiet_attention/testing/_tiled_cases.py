@@ -46,21 +46,21 @@ _RECTANGLES = [
 _SPREADS = (1.0, 2.0, 4.0)
 
 
+def _tiled(build: AttentionBuilder, name: str, features: list[str], *sizes: int, **keywords: Any) -> Case:
+    """`sizes` are the queries, the keys and perhaps the width."""
+    shape = 2, 4 if "grouped" in features else 2, 2, *sizes, build.options.head_dims[0]
+    return _case(build, f"tiled-{name}", features, shape[:6], **keywords)
+
+
 def tiled_cases(build: AttentionBuilder) -> Iterator[Case]:
-    narrow, widths = build.options.head_dims[0], cycle(build.options.head_dims)
-
-    def tiled(
-        name: str, features: list[str], queries: int, keys: int, width: int = narrow, **keywords: Any
-    ) -> Case:
-        heads = 4 if "grouped" in features else 2
-        return _case(build, f"tiled-{name}", features, (2, heads, 2, queries, keys, width), **keywords)
-
+    """Each feature alone."""
+    narrow, tiled = build.options.head_dims[0], partial(_tiled, build)
     for feature in ("plain", *_KEYWORDS):
         # With few queries and no offset, a causal mask or a window would hide most of the keys.
         for queries, keys in _SQUARES if feature in ("causal", "window") else _RECTANGLES:
             yield tiled(f"{feature}-{queries}x{keys}", [feature], queries, keys)
-    for feature, mask_kind in product(("bool", "bias"), _MASK_KINDS):
-        yield _case(build, f"tiled-{feature}-{mask_kind}", [feature], (3, 2, 2, 130, 200, narrow), mask_kind)
+    for feature, kind in product(("bool", "bias"), _MASK_KINDS):
+        yield _case(build, f"tiled-{feature}-{kind}", [feature], (3, 2, 2, 130, 200, narrow), mask_kind=kind)
     for side, window in (("left", (70, None)), ("right", (None, 70))):
         yield tiled(f"window-{side}", [], 200, 200, window=window)
     for width in build.options.value_dims:
@@ -81,15 +81,17 @@ def tiled_cases(build: AttentionBuilder) -> Iterator[Case]:
     for name, sink in (("float", 0.75), ("off", -math.inf)):
         yield tiled(f"sink-{name}", [], 66, 130, sink=sink, sink_shape="float")
 
+
+def tiled_combinations(build: AttentionBuilder) -> Iterator[Case]:
+    """Each pair of features, and then all of them."""
+    widths, tiled = cycle(build.options.head_dims), partial(_tiled, build)
     lengths, mask_kinds = cycle([(130, 130), (129, 160), (144, 129), (129, 257)]), cycle(_MASK_KINDS)
     for first, second in combinations(_KEYWORDS, 2):
         if not _KEYWORDS[first] & _KEYWORDS[second]:
             pair, (queries, keys) = [first, second], next(lengths)
             if "offset" not in pair and ("causal" in pair or "window" in pair):
                 keys = queries
-            yield tiled(
-                f"{first}-and-{second}", pair, queries, keys, next(widths), mask_kind=next(mask_kinds)
-            )
+            yield tiled("-and-".join(pair), pair, queries, keys, next(widths), mask_kind=next(mask_kinds))
 
     # Batches, heads and groups differ in number here, so that a kernel cannot mix up their indices.
     features = _supported(build, _KEYWORDS)
@@ -116,7 +118,8 @@ def shape_cases(build: AttentionBuilder) -> Iterator[Case]:
                 done.append(features)
                 # A mask with an element for every logit of a large case would not fit in memory.
                 mask_kind = "full" if math.prod(shape[:2] + shape[3:5]) <= 2**22 else "padding"
-                case = _case(build, f"shape-{'x'.join(map(str, shape))}{suffix}", features, shape, mask_kind)
+                name = f"shape-{'x'.join(map(str, shape))}{suffix}"
+                case = _case(build, name, features, shape, mask_kind=mask_kind)
                 # The user asked for these head counts, so the case runs even if fn has no enable_gqa.
                 yield replace(case, _features=case._features - {"enable_gqa"})
 
@@ -125,16 +128,9 @@ def _supported(build: AttentionBuilder, features: Iterable[str]) -> list[str]:
     return [feature for feature in features if _KEYWORDS[feature] <= set(build.options.features)]
 
 
-def _case(
-    build: AttentionBuilder,
-    name: str,
-    features: list[str],
-    shape: tuple[int, ...],
-    mask_kind: str = "full",
-    **keywords: Any,
-) -> Case:
+def _case(build: AttentionBuilder, name: str, features: list[str], shape: Any, **keywords: Any) -> Case:
     """A random case with these features turned on, and with arguments for them that suit its shape."""
-    batch, heads, kv_heads, queries, keys, width = shape
+    (batch, heads, kv_heads, queries, keys, width), mask_kind = shape, keywords.pop("mask_kind", "full")
     if "bool" in features or "bias" in features:
         keywords["attn_mask"] = partial(_mask, name, shape, mask_kind, "bias" in features)
         keywords["mask_grad"] = build.options.mask_grad and "bias" in features
@@ -155,11 +151,9 @@ def _case(
         keywords["scale"] = 0.7 * width**-0.5
     if "softcap" in features:
         keywords["softcap"] = 9.0
-    keywords |= {"batch": batch, "heads": heads, "kv_heads": kv_heads, "width": width}
+    keywords.update(batch=batch, heads=heads, kv_heads=kv_heads, width=width, sinks="sinks" in features)
     # A wrong loop bound loses the last key first, so that key is made large enough to dominate some rows.
-    return build.random(
-        name, queries, keys, spread=_SPREADS, last_key=3.0, sinks="sinks" in features, **keywords
-    )
+    return build.random(name, queries, keys, spread=_SPREADS, last_key=3.0, **keywords)
 
 
 def _mask(name: str, shape: tuple[int, ...], mask_kind: str, additive: bool) -> Array:

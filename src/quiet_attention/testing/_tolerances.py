@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._arguments import Array, AttentionArguments
+from ._arguments import Array, Arrays, AttentionArguments
 from ._case import Case, differentiated_inputs, oracle_of, output_dtype, roundoff, underflow
 from ._oracle import AttentionOracle, Oracle, finite_or_zero, row_max, row_sum
 
@@ -70,9 +70,7 @@ def compute_answers(case: Case) -> Answers:
     return answers
 
 
-def _results_and_bounds(
-    case: Case, oracle: Oracle, grad_output: Array | None
-) -> tuple[dict[str, Array], dict[str, Array]]:
+def _results_and_bounds(case: Case, oracle: Oracle, grad_output: Array | None) -> tuple[Arrays, Arrays]:
     """The output and the gradients by name, and the bounds on their errors under the same names."""
     # For float64 the oracle's own error is as large as the implementation's.
     unit = 2 * roundoff("float64") if case.dtype == "float64" else roundoff("float32")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ._arguments import BLOCK_SIZE, Array, Block
+from ._arguments import BLOCK_SIZE, Array, RowSlices
 from ._case import Case
 from ._tolerances import Answer, Answers
 
@@ -25,7 +25,7 @@ class Failure:
     quantity: str = "output"  # Which result is wrong: "output", "grad_NAME" or, for them all, "gradients".
     actual: Array | None = None
     answers: Answers = field(default_factory=dict)
-    block: Block | None = None  # Set if `actual` and its answer hold only these rows.
+    block: RowSlices | None = None  # Set if `actual` and its answer hold only these rows.
     fault: str | None = None
     detail: str = ""
     error: Exception | None = None
@@ -62,7 +62,7 @@ def _logit_count(case: Case) -> int:
     return math.prod(case.arguments["query"].shape[:-1]) * case.arguments["key"].shape[2]
 
 
-def _rows_around_worst(ratio: Array) -> Block:
+def _rows_around_worst(ratio: Array) -> RowSlices:
     """A few rows of one batch, with all its heads. The gradient of a sink or a shared mask is kept whole."""
     if ratio.ndim != 4:
         return tuple(slice(0, size) for size in ratio.shape)

@@ -8,19 +8,18 @@ import numpy as np
 try:
     from hypothesis import strategies as st
 except ImportError as error:
-    raise ImportError(
-        "quiet_attention.testing.strategies needs Hypothesis: pip install hypothesis"
-    ) from error
+    raise ImportError("testing.strategies needs Hypothesis: pip install hypothesis") from error
 
 from ._builders import AttentionBuilder, SoftmaxBuilder, rng_for
 from ._case import HALF, LAYOUTS, Case
-from ._options import Dtypes, Names, Options, Sizes
+from ._options import CaseOptions, Dtypes, Names, Sizes
 
 __all__ = ["attention_cases", "softmax1_cases"]
 
 _LENGTHS = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 33, 63, 64, 65, 127, 129])
 _LAYOUTS = st.sampled_from(["contiguous", *LAYOUTS])
 _SPREADS = st.sampled_from([1.0, 4.0, 30.0])
+_HIDDEN_SHARES = st.sampled_from([0.0, 0.3, 0.9])
 _SINKS = st.floats(-6, 6) | st.sampled_from([-math.inf, -100.0, 100.0])
 _NAMES = st.integers(0, 2**16).map("drawn-{}".format)  # A case's name is the seed of its arrays.
 
@@ -40,7 +39,7 @@ def softmax1_cases(
         ...     check_case(softmax1, case)
         >>> test()
     """
-    return _softmax1_case(Options("softmax1", dtypes, features, backward, sink_types))
+    return _softmax1_case(CaseOptions("softmax1", dtypes, features, backward, sink_types))
 
 
 def attention_cases(
@@ -66,12 +65,12 @@ def attention_cases(
         >>> test()
     """
     return _attention_case(
-        Options("attention", dtypes, features, backward, sink_types, head_dims, value_dims, mask_grad)
+        CaseOptions("attention", dtypes, features, backward, sink_types, head_dims, value_dims, mask_grad)
     )
 
 
 @st.composite
-def _softmax1_case(draw: st.DrawFn, options: Options) -> Case:
+def _softmax1_case(draw: st.DrawFn, options: CaseOptions) -> Case:
     used = {feature for feature in options.features if draw(st.booleans())}
     dtype = draw(st.sampled_from(options.dtypes))
     shape = draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
@@ -86,18 +85,12 @@ def _softmax1_case(draw: st.DrawFn, options: Options) -> Case:
         keywords["sink"] = draw(_SINKS | per_row)
     if "dtype" in used and dtype in HALF:
         keywords["dtype"] = "float32"
-    return SoftmaxBuilder(dtype, options).random(
-        draw(_NAMES),
-        tuple(shape),
-        spread=draw(_SPREADS),
-        hidden=draw(st.sampled_from([0.0, 0.3, 0.9])),
-        layout=draw(_LAYOUTS),
-        **keywords,
-    )
+    keywords.update(spread=draw(_SPREADS), hidden=draw(_HIDDEN_SHARES), layout=draw(_LAYOUTS))
+    return SoftmaxBuilder(dtype, options).random(draw(_NAMES), tuple(shape), **keywords)
 
 
 @st.composite
-def _attention_case(draw: st.DrawFn, options: Options) -> Case:
+def _attention_case(draw: st.DrawFn, options: CaseOptions) -> Case:
     used = {feature for feature in options.features if draw(st.booleans())}
     name = draw(_NAMES)
     batch, kv_heads = draw(st.integers(1, 2)), draw(st.integers(1, 3))
@@ -128,16 +121,8 @@ def _attention_case(draw: st.DrawFn, options: Options) -> Case:
         if draw(st.booleans()):
             keywords["attn_mask"] = np.where(keep, rng.standard_normal(shape), -math.inf)
             keywords["mask_grad"] = options.mask_grad
-    return AttentionBuilder(draw(st.sampled_from(options.dtypes)), options).random(
-        name,
-        queries,
-        keys,
-        batch=batch,
-        heads=heads,
-        kv_heads=kv_heads,
-        width=draw(st.sampled_from(options.head_dims)),
-        value_width=draw(st.sampled_from([None, *options.value_dims])),
-        spread=draw(_SPREADS),
-        layout=draw(_LAYOUTS),
-        **keywords,
-    )
+    keywords.update(batch=batch, heads=heads, kv_heads=kv_heads, spread=draw(_SPREADS), layout=draw(_LAYOUTS))
+    keywords["width"] = draw(st.sampled_from(options.head_dims))
+    keywords["value_width"] = draw(st.sampled_from([None, *options.value_dims]))
+    build = AttentionBuilder(draw(st.sampled_from(options.dtypes)), options)
+    return build.random(name, queries, keys, **keywords)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..._core import compat
-from ..._core.call import Call
+from ..._core.call import TENSORS, Call
 from ..._core.checks import sink_tensor
 from .. import reference
 from . import rescale
 from .kernel import Kernel
 
-_MASK, _SINK, _SINK_QUERY, _OFFSETS, _COUNT = 3, 4, 7, 9, 10  # Indices in `Call.tensors()`; its length.
+_COUNT = len(TENSORS)
+_NEVER_BROADCAST = ("query", "key", "value", "sink_query")
 
 
 def differentiable_attention(kernel: Kernel, call: Call, is_traced: bool) -> tuple[Tensor, Tensor]:
@@ -39,15 +40,13 @@ class _Setup:
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """The gradient of each of the call's tensors."""
-    saved, needed = ctx.saved_tensors, ctx.needs_input_grad[-_COUNT:]
+    saved, needed = ctx.saved_tensors, compat.by_name(TENSORS, ctx.needs_input_grad[-_COUNT:])
     # `_Gradients.apply` is slower, and is needed only if this backward is itself differentiated or vmapped.
     is_recorded = (torch.is_grad_enabled() or compat.transforming()) and not torch.compiler.is_compiling()
     gradients = _Gradients.apply if is_recorded else _Gradients.forward
-    grads = list(gradients(ctx.setup, needed[_MASK], needed[_SINK], grad, *saved))
-    for index in range(_MASK, _OFFSETS):
-        if grads[index] is not None:
-            grads[index] = grads[index].sum_to_size(saved[index].shape).to(saved[index].dtype)
-    return grads
+    dq, dk, dv, *others = gradients(ctx.setup, needed["mask"], needed["sink"], grad, *saved)
+    pairs = zip(others, saved[3:_COUNT], strict=True)
+    return [dq, dk, dv, *(x if x is None else x.sum_to_size(like.shape).to(like.dtype) for x, like in pairs)]
 
 
 class _EagerAttention(torch.autograd.Function):
@@ -100,13 +99,9 @@ class _Gradients(torch.autograd.Function):
     """The backward as an operation of its own, so that it can be vmapped and differentiated."""
 
     @staticmethod
-    def forward(
-        setup: _Setup, mask_grad: bool, sink_grad: bool, grad: Tensor, *saved: Any
-    ) -> tuple[Any, ...]:
-        call, (output, lse_with_sink, *state) = setup.call.with_tensors(saved[:_COUNT]), saved[_COUNT:]
-        return rescale.backward(
-            setup.kernel, call, grad, output, lse_with_sink, tuple(state), mask_grad, sink_grad
-        )
+    def forward(setup: _Setup, mask_grad: bool, sink_grad: bool, grad: Tensor, *saved: Any) -> Any:
+        call = setup.call.with_tensors(saved[:_COUNT])
+        return rescale.backward(setup.kernel, call, grad, saved[_COUNT:], mask_grad, sink_grad)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -117,9 +112,7 @@ class _Gradients(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         """No kernel has a second derivative, so it comes from the reference, which builds L x S weights."""
         if ctx.setup.call.dropout_p > 0.0:
-            raise RuntimeError(
-                "the fused kernels have no second derivative with dropout: pass backend='reference'"
-            )
+            raise RuntimeError("the kernels have no second derivative with dropout: pass backend='reference'")
         grad, *tensors = ctx.saved_tensors
         indices = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
 
@@ -139,25 +132,14 @@ class _Gradients(torch.autograd.Function):
         return None, None, None, dgrad, *map(found.get, range(ctx.count - 4))
 
     @staticmethod
-    def vmap(
-        info: Any,
-        dims: tuple[Any, ...],
-        setup: _Setup,
-        mask_grad: bool,
-        sink_grad: bool,
-        grad: Tensor,
-        *saved: Any,
-    ) -> tuple[Any, Any]:
+    def vmap(info: Any, dims: tuple[Any, ...], setup: _Setup, *arguments: Any) -> tuple[Any, Any]:
         if setup.call.dropout_p > 0.0:
-            raise RuntimeError(
-                "the fused kernels cannot vmap a backward with dropout: pass backend='reference'"
-            )
+            raise RuntimeError("the kernels cannot vmap a backward with dropout: pass backend='reference'")
+        flags, grad, saved = arguments[:2], arguments[2], arguments[3:]
         batch, saved_dims = _VmapBatch(info.batch_size, grad, dims[3]), dims[4:]
         tensors = batch.fold_inputs(saved[:_COUNT], saved_dims[:_COUNT])
         tensors += [batch.fold(saved[i], saved_dims[i]) for i in (_COUNT, _COUNT + 1)]
-        grads = _Gradients.apply(
-            setup, mask_grad, sink_grad, batch.fold(grad, dims[3]), *tensors, *saved[_COUNT + 2 :]
-        )
+        grads = _Gradients.apply(setup, *flags, batch.fold(grad, dims[3]), *tensors, *saved[_COUNT + 2 :])
         return tuple(batch.unfold(x) for x in grads), tuple(None if x is None else 0 for x in grads)
 
 
@@ -176,9 +158,9 @@ class _VmapBatch:
     def fold_inputs(self, tensors: tuple[Any, ...], dims: tuple[int | None, ...]) -> list[Any]:
         """Fold each of `Call.tensors()`, except those that are not mapped over and can simply broadcast."""
         folded = []
-        for index, (tensor, dim) in enumerate(zip(tensors, dims, strict=True)):
-            broadcasts = index >= _MASK and index != _SINK_QUERY and dim is None
-            shared = tensor is None or (broadcasts and (index == _OFFSETS or tensor.shape[:1] in ((), (1,))))
+        for name, tensor, dim in zip(TENSORS, tensors, dims, strict=True):
+            broadcasts = name not in _NEVER_BROADCAST and dim is None
+            shared = tensor is None or (broadcasts and (name == "offsets" or tensor.shape[:1] in ((), (1,))))
             folded.append(tensor if shared else self.fold(tensor, dim))
         return folded
 

@@ -25,6 +25,7 @@ from ..._core.band import combine, to_additive, to_bool
 from ..._core.call import Call
 from .kernel import Gradients, Kernel, State, dense_query, dense_rows
 
+aten = torch.ops.aten
 ALIGNMENT = 8
 ROCM = torch.version.hip is not None
 CUDNN_RAGGED = os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
@@ -42,14 +43,9 @@ class Flash(_CudaKernel):
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, State]:
         causal, window = _flash_band(call)
-        output, lse, *rng, _ = torch.ops.aten._flash_attention_forward(
-            *(self._tokens_first(tensor) for tensor in _operands(call)),
-            *self._offsets_and_lengths(call),
-            call.dropout_p,
-            causal,
-            False,
-            scale=call.scale,
-            **window,
+        inputs = *map(self._tokens_first, _operands(call)), *self._offsets_and_lengths(call)
+        output, lse, *rng, _ = aten._flash_attention_forward(
+            *inputs, call.dropout_p, causal, False, scale=call.scale, **window
         )
         return self._heads_first(output), lse.unsqueeze(0) if self.takes_documents else lse, tuple(rng)
 
@@ -57,16 +53,10 @@ class Flash(_CudaKernel):
         self, call: Call, grad: Tensor, output: Tensor, lse: Tensor, state: State, mask_grad: bool
     ) -> Gradients:
         causal, window = _flash_band(call)
-        dq, dk, dv = torch.ops.aten._flash_attention_backward(
-            *(self._tokens_first(tensor) for tensor in (grad, *_operands(call), output)),
-            (lse.squeeze(0) if self.takes_documents else lse).contiguous(),  # It ignores strides.
-            *self._offsets_and_lengths(call),
-            call.dropout_p,
-            causal,
-            *state,
-            scale=call.scale,
-            **window,
-        )
+        lse = (lse.squeeze(0) if self.takes_documents else lse).contiguous()  # The kernel ignores strides.
+        tensors = *map(self._tokens_first, (grad, *_operands(call), output)), lse
+        options = *self._offsets_and_lengths(call), call.dropout_p, causal
+        dq, dk, dv = aten._flash_attention_backward(*tensors, *options, *state, scale=call.scale, **window)
         return self._heads_first(dq), self._heads_first(dk), self._heads_first(dv), None
 
     def _tokens_first(self, tensor: Tensor) -> Tensor:
@@ -106,10 +96,8 @@ def _flash_band(call: Call) -> tuple[bool, dict[str, int]]:
     diagonal = keys - queries if call.packing is None else 0  # A packed call's band is bottom-right.
     if low is None and (high is None or high == diagonal):
         return high is not None, {}
-    return False, {
-        "window_size_left": keys if low is None else diagonal - low,
-        "window_size_right": queries if high is None else high - diagonal,
-    }
+    left, right = keys if low is None else diagonal - low, queries if high is None else high - diagonal
+    return False, {"window_size_left": left, "window_size_right": right}
 
 
 def flash_takes_band(low: int | None, high: int | None, queries: int, keys: int) -> bool:
@@ -127,7 +115,7 @@ class Efficient(_CudaKernel):
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, State]:
         mask, causal = self._mask(call)
-        output, lse, *rng = torch.ops.aten._scaled_dot_product_efficient_attention(
+        output, lse, *rng = aten._scaled_dot_product_efficient_attention(
             *_operands(call), mask, True, call.dropout_p, causal, scale=call.scale
         )
         return output, lse.narrow(2, 0, output.shape[2]), tuple(rng)
@@ -139,17 +127,10 @@ class Efficient(_CudaKernel):
         if not ROCM and (lse.shape[2] % 32 or lse.storage_offset() % ALIGNMENT):
             # The kernel reads `lse` in aligned vectors, so it needs the padding that forward gave it.
             lse = F.pad(lse, (0, -lse.shape[2] % 32), value=math.inf)
-        dq, dk, dv, dmask = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
-            grad,
-            *_operands(call),
-            mask,
-            output.transpose(1, 2).contiguous().transpose(1, 2),  # The kernel assumes this layout.
-            lse.contiguous(),
-            *state,
-            call.dropout_p,
-            [True, True, True, mask_grad],
-            causal,
-            scale=call.scale,
+        output = output.transpose(1, 2).contiguous().transpose(1, 2)  # The kernel assumes this layout.
+        tensors = grad, *_operands(call), mask, output, lse.contiguous(), *state
+        dq, dk, dv, dmask = aten._scaled_dot_product_efficient_attention_backward(
+            *tensors, call.dropout_p, [True, True, True, mask_grad], causal, scale=call.scale
         )
         if not mask_grad:
             return dq, dk, dv, None
@@ -172,7 +153,7 @@ class Cudnn(_CudaKernel):
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor, State]:
         mask, causal = self._mask(call)
-        output, lse, _, _, _, _, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        output, lse, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
             *_operands(call), mask, True, call.dropout_p, causal, False, scale=call.scale
         )
         lse = lse.reshape(output.shape[:3])
@@ -200,22 +181,9 @@ class Cudnn(_CudaKernel):
             lse = lse.transpose(1, 2).contiguous().transpose(1, 2)
         else:
             lse = lse.contiguous()
-        dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-            grad,
-            query,
-            key,
-            value,
-            output,
-            lse.unsqueeze(-1),
-            *state,
-            mask,
-            None,
-            None,
-            call.query.shape[2],
-            call.key.shape[2],
-            call.dropout_p,
-            causal,
-            scale=call.scale,
+        tensors = grad, query, key, value, output, lse.unsqueeze(-1), *state, mask
+        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
+            *tensors, None, None, query.shape[2], key.shape[2], call.dropout_p, causal, scale=call.scale
         )
         return dq, dk, dv, None
 

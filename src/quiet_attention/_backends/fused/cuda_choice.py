@@ -34,11 +34,8 @@ def _for_full_or_causal(call: Call, grouped: bool, keys_trimmed: bool) -> list[t
     queries, masked, causal = call.query.shape[2], call.mask is not None, call.band.is_causal()
     names = _kernels_for(call, grouped, masked, causal)
     # cuDNN builds a plan for each new number of keys, and needs an L x S mask to be causal with padding.
-    if (
-        keys_trimmed
-        or (queries <= _MAX_DECODE_QUERIES and queries < call.key.shape[2])
-        or (masked and causal)
-    ):
+    is_decoding = queries <= _MAX_DECODE_QUERIES and queries < call.key.shape[2]
+    if keys_trimmed or is_decoding or (masked and causal):
         names = [x for x in names if x != Cudnn.name] + [x for x in names if x == Cudnn.name]
     return [(name, False) for name in names]
 
@@ -84,11 +81,8 @@ def _kernels_for(call: Call, grouped: bool, masked: bool, causal: bool) -> list[
     widths = [operator.index(x.shape[3] + -x.shape[3] % ALIGNMENT) for x in (call.query, call.value)]
     tensors = (call.query.device, call.query.dtype, *widths)
     names = list(ask_sdpa(*tensors, grouped=True if grouped else False, **flags))  # noqa: SIM210
-    if (
-        grouped
-        and not Efficient.takes_groups
-        and Efficient.name in ask_sdpa(*tensors, grouped=False, **flags)
-    ):
+    must_repeat = grouped and not Efficient.takes_groups
+    if must_repeat and Efficient.name in ask_sdpa(*tensors, grouped=False, **flags):
         names.append(Efficient.name)
     return names
 
@@ -150,9 +144,7 @@ def ask_sdpa(*args: Any, **kwargs: Any) -> tuple[str, ...]:
         Efficient.name: torch.backends.cuda.can_use_efficient_attention(parameters),
         Cudnn.name: torch.backends.cuda.can_use_cudnn_attention(parameters),
     }
-    if not any(allowed.values()):
-        return ()
-    choice = _NAMES.get(torch._fused_sdp_choice(*arguments, enable_gqa=case.grouped))
-    if choice is None or not allowed[choice]:
+    chosen = torch._fused_sdp_choice(*arguments, enable_gqa=case.grouped) if any(allowed.values()) else -1
+    if (choice := _NAMES.get(chosen)) is None or not allowed[choice]:
         return ()
     return (choice, *(name for name, allows in allowed.items() if allows and name != choice))

@@ -22,13 +22,14 @@ from ..._core.call import Call
 from ..._core.checks import accumulation_dtype, sink_tensor
 from .kernel import Kernel, State
 
+Results = tuple[Tensor, Tensor, Tensor | None, State]  # `o'`, the gate, `l'` in training, the kernel's state
 
-def forward(kernel: Kernel, call: Call, training: bool) -> tuple[Tensor, Tensor, Tensor | None, State]:
-    """Run the kernel and apply the sink. Returns `o'`, the gate, `l'` if training, and the kernel's state."""
-    output, lse, state = kernel.forward(call)
+
+def forward(kernel: Kernel, call: Call, training: bool) -> Results:
+    """Run the kernel and apply the sink."""
     if call.sink_keys is not None:
-        return _with_sink_keys(kernel, call, output, lse, state, training)
-    sink, in_place = call.sink, compat.may_overwrite()
+        return _with_sink_keys(kernel, call, training)
+    (output, lse, state), sink, in_place = kernel.forward(call), call.sink, compat.may_overwrite()
     if type(sink) is float and sink == -math.inf:
         return output, torch.ones_like(lse), lse, state
     if type(sink) is float and sink == 0.0:
@@ -53,10 +54,9 @@ def _true_lse(kernel: Kernel, call: Call, lse: Tensor) -> Tensor:
     return lse
 
 
-def _with_sink_keys(
-    kernel: Kernel, call: Call, output: Tensor, lse: Tensor, state: State, training: bool
-) -> tuple[Tensor, Tensor, Tensor | None, State]:
+def _with_sink_keys(kernel: Kernel, call: Call, training: bool) -> Results:
     assert call.sink_keys is not None
+    output, lse, state = kernel.forward(call)
     query, key, value = _sink_key_operands(call)
     lse, mask, sink = _true_lse(kernel, call, lse).unsqueeze(3), call.sink_keys.mask, call.sink
     no_sink, in_place = not isinstance(sink, Tensor) and sink == -math.inf, compat.may_overwrite()
@@ -85,17 +85,10 @@ def _with_sink_keys(
 
 
 def backward(
-    kernel: Kernel,
-    call: Call,
-    grad: Tensor,
-    output: Tensor,
-    lse_with_sink: Tensor,
-    state: State,
-    mask_grad: bool,
-    sink_grad: bool,
+    kernel: Kernel, call: Call, grad: Tensor, saved: tuple[Tensor, ...], mask_grad: bool, sink_grad: bool
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `call.tensors()`, not yet summed where a tensor is broadcast."""
-    dropout = None
+    """The gradients of `call.tensors()`, not summed over broadcasts. `saved` is `o'`, `l'` and the state."""
+    output, lse_with_sink, state, dropout = saved[0], saved[1], saved[2:], None
     if call.sink_keys is not None and call.dropout_p > 0.0:
         state, dropout = state[:-1], state[-1]
     dq, dk, dv, dmask = kernel.backward(call, grad, output, lse_with_sink, state, mask_grad)

@@ -64,14 +64,8 @@ def schedule(call: Call, backward: bool) -> Sequence[Block] | None:
         key_ranges = _unmasked_key_ranges(mask)
     rows = query.shape[:3].numel()
     result_rows = 2 * (rows + call.key.shape[:3].numel()) if backward else rows
-    planner = _Planner(
-        backward=backward,
-        is_half=query.element_size() == 2,
-        width=query.shape[3],
-        threads=threads,
-        rows=rows,
-        max_block_rows=_MAX_EXTRA_MEMORY * result_rows if may_run_whole else None,
-    )
+    most_rows = _MAX_EXTRA_MEMORY * result_rows if may_run_whole else None
+    planner = _Planner(backward, query.element_size() == 2, query.shape[3], threads, rows, most_rows)
     return _fastest_plan(planner, tuple(sequences(call)), key_ranges, may_run_whole)
 
 

@@ -17,26 +17,20 @@ from ..._convert.request import Request
 from ..._core import events
 from ..._core.call import Call
 from ..._core.distributed import is_dtensor
-from ..._sinks import is_converted, settings_of
+from ..._sinks import holds_converted, settings_of
 from ..._trace.model_state import full_precision, inspecting
 from ..._trace.stack import running_module
 from .. import _models
 from . import freshness, hooks, record, rotary
 from . import prefix as _prefix
 from .rotary import Rotation
-from .stored import (
-    Absorbed,
-    NotPlaced,
-    StoredKeys,
-    absorbed_of,
-    attention_modules,
-    decoder_of,
-    relative_error,
-    rope_parameters,
-)
+from .stored import Absorbed, NotPlaced, StoredKeys, absorbed_of, decoder_of, relative_error, rope_parameters
+
+Calls = dict[nn.Module, Call]
 
 _PROBE = 12  # The number of tokens in each of the probe's two rows.
 _FAR = 10**9 + 7  # A position that only exact rotary angles get right.
+_ENCODER = "an encoder, where the start token reads the text and so has no constant key"
 
 
 class _Refusal(Exception):
@@ -82,29 +76,27 @@ def _transaction(model: PreTrainedModel, integration: Integration) -> Iterator[N
 
 def _change_window(model: Any, integration: Integration, before: Absorbed, window: int | None) -> None:
     """Absorb again, and keep the stored tensors, since the model may have been trained around them."""
-    freshness.check(decoder_of(model, attention_modules(model)))
-    kept = {x: dict(x.get_submodule("sink_keys").named_buffers()) for x in attention_modules(model)}
+    freshness.check(decoder_of(model))
+    kept = {name: x for name, x in model.named_buffers() if ".sink_keys." in name}
     hooks.release(model)
     _absorb(model, integration, list(before.prefix), before.given, window)
-    for module, buffers in kept.items():
-        for name, buffer in buffers.items():
-            module.get_submodule("sink_keys").register_buffer(name, buffer)
+    for name, buffer in kept.items():
+        owner, _, attribute = name.rpartition(".")
+        model.get_submodule(owner).register_buffer(attribute, buffer)
 
 
 def _check_structure(model: PreTrainedModel) -> None:
     if getattr(model.config, "is_encoder_decoder", False) or model.main_input_name != "input_ids":
-        raise _Refusal("it has an encoder, where the start token reads the text and so has no constant key")
+        raise _Refusal(f"it has {_ENCODER}")
     if model.device.type == "meta" and not hasattr(model, "hf_device_map"):
         raise _Refusal("its weights are on the meta device")
     if any("base_layer" in module._modules for module in model.modules()):
-        raise _Refusal(
-            "it has an adapter, which would be saved without the keys that it shaped: merge it first"
-        )
+        raise _Refusal("it has an adapter, which would be saved without the keys it shaped: merge it first")
     if any(map(is_dtensor, model.parameters())):
         raise _Refusal("it is sharded. Absorb it on one process, save it, and shard it as you load it")
 
 
-def _drop_unused_window(config: Any, calls: dict[nn.Module, Call]) -> None:
+def _drop_unused_window(config: Any, calls: Calls) -> None:
     """Clear a `sliding_window` that the architecture does not have, as in a Llama made from a Mistral.
 
     Its attention ignores that setting, but transformers' caches obey it, and drop keys that are still needed.
@@ -116,9 +108,7 @@ def _drop_unused_window(config: Any, calls: dict[nn.Module, Call]) -> None:
         config.sliding_window = None
 
 
-def _absorb(
-    model: Any, integration: Integration, prefix: list[int], given: int | None, window: int | None
-) -> None:
+def _absorb(model: Any, integration: Integration, prefix: list[int], given: Any, window: int | None) -> None:
     """Store the prefix's keys, and compare the model's outputs with those that it gave before."""
     text, size = _probe_text(model, prefix), len(prefix)
     whole = torch.cat([text.new_tensor(prefix).expand(len(text), -1), text], 1)
@@ -127,7 +117,7 @@ def _absorb(
         probed, (expected, _) = model.base_model, _forward(model.base_model, whole, use_cache=False)
 
     _use_quiet_attention(model, integration)
-    decoder = decoder_of(model, attention_modules(model))
+    decoder = decoder_of(model)
     calls = _attention_calls(model, whole)
     _check_layers(model, decoder, calls, whole[:1, :size])
     _drop_unused_window(model.config.get_text_config(), calls)
@@ -136,17 +126,7 @@ def _absorb(
         _check_long_texts(model, decoder, whole[:1, : size + 1], window)
     rotations = _find_rotations(model, decoder, whole[:1, :1]) if is_rotary and window else {}
 
-    keys, reach = {}, window  # The stock model and ours see the same keys for this many tokens of text.
-    for module, call in calls.items():
-        span = None if call.band.low is None else 1 - call.band.low
-        if span is not None and reach is not None and window is not None and span > window:
-            if span <= size:
-                raise _Refusal(
-                    f"its sliding window of {span} keys cannot hold the prefix and a window beside it"
-                )
-            span, reach = None, min(reach, span - size)  # The prefix stays right behind our narrower window.
-        key, value = (x[0, :, :size].clone(memory_format=torch.contiguous_format) for x in call[1:3])
-        keys[module] = StoredKeys(key, value, span, None if span else rotations.get(module))
+    keys, reach = _stored_keys(calls, size, window, rotations)
     end = None if is_rotary else getattr(decoder.config, "max_position_embeddings", None)
     rope = rope_parameters(decoder.config.get_text_config())
     hooks.attach(model, Absorbed(tuple(prefix), window, given, end, rope), keys)
@@ -161,11 +141,25 @@ def _absorb(
     _probe(probed, torch.cat([whole[:, :given], text], 1), torch.cat([for_prefix, for_text], 1))
 
 
+def _stored_keys(calls: Calls, size: int, window: Any, rotations: Any) -> tuple[dict[Any, StoredKeys], Any]:
+    """Each layer's keys for the prefix, and for how many tokens of text the stock model sees the same."""
+    keys: dict[nn.Module, StoredKeys] = {}
+    reach: Any = window
+    for module, call in calls.items():
+        span = None if call.band.low is None else 1 - call.band.low
+        if span is not None and window is not None and span > window:
+            if span <= size:
+                raise _Refusal(f"its sliding window of {span} keys cannot hold the prefix and a window")
+            span, reach = None, min(reach, span - size)  # The prefix stays right behind our narrower window.
+        key, value = (x[0, :, :size].clone(memory_format=torch.contiguous_format) for x in call[1:3])
+        keys[module] = StoredKeys(key, value, span, None if span else rotations.get(module))
+    return keys, reach
+
+
 def _use_quiet_attention(model: Any, integration: Integration) -> None:
     """Convert a stock model without changing its outputs. A sink of -inf is ordinary softmax."""
-    if any(is_converted(module) for module in model.modules()):
-        integration.install(model)
-        return
+    if holds_converted(model):
+        return integration.install(model)
     try:
         has_sinks = all(map(has_builtin_sinks, filter(_models.uses_interface, model.modules())))
         convert_model(model, integration, Request(sink=None if has_sinks else -math.inf))
@@ -179,8 +173,7 @@ def _probe_text(model: Any, prefix: list[int]) -> Tensor:
     special = {*prefix, getattr(config, "pad_token_id", None)}
     generator = torch.Generator().manual_seed(0)
     shuffled = torch.randperm(min(config.vocab_size, 5000), generator=generator, device="cpu").tolist()
-    ids = [id for id in shuffled if id not in special]
-    ids = (ids * 2 * _PROBE)[: 2 * _PROBE]
+    ids = ([id for id in shuffled if id not in special] * 2 * _PROBE)[: 2 * _PROBE]
     return torch.tensor(ids, device=_prefix.input_device(model)).view(2, _PROBE)
 
 
@@ -201,9 +194,9 @@ def _forward(model: Any, ids: Tensor, **keywords: Any) -> tuple[Tensor, Any]:
     return output[0], next((x for x in output.values() if isinstance(x, Cache)), None)
 
 
-def _attention_calls(model: Any, ids: Tensor, **keywords: Any) -> dict[nn.Module, Call]:
+def _attention_calls(model: Any, ids: Tensor, **keywords: Any) -> Calls:
     """Run the model, and return the call that each attention module makes."""
-    calls: dict[nn.Module, Call] = {}
+    calls: Calls = {}
     names = {module: name for name, module in model.named_modules() if settings_of(module) is not None}
 
     def note(event: events.Event) -> None:
@@ -223,15 +216,13 @@ def _attention_calls(model: Any, ids: Tensor, **keywords: Any) -> dict[nn.Module
     return calls
 
 
-def _check_layers(model: Any, decoder: Any, calls: dict[nn.Module, Call], prefix: Tensor) -> None:
+def _check_layers(model: Any, decoder: Any, calls: Calls, prefix: Tensor) -> None:
     """Refuse a model in which constant keys cannot stand for the prefix (1, P), given its probe's `calls`."""
     size, tolerance = prefix.shape[1], _tolerance(model)
     for call in calls.values():
         sees_ahead = call.mask is None and call.band.high != 0
         if sees_ahead or relative_error(*call.key[:, :, :size]) > tolerance:  # The probe's two rows differ.
-            raise _Refusal(
-                "it is an encoder, where the start token reads the text and so has no constant key"
-            )
+            raise _Refusal(f"it is {_ENCODER}")
     cache = DynamicCache(config=decoder.config)
     if any(hasattr(layer, "conv_states") for layer in cache.layers):
         raise _Refusal("it has recurrent or convolution layers, which carry the prefix outside attention")
@@ -258,9 +249,7 @@ def _check_long_texts(model: Any, decoder: Any, ids: Tensor, window: int | None)
         far = _attention_calls(model, ids, position_ids=positions, attention_mask=torch.ones_like(ids))
         fixed = all(torch.equal(x, before[name]) for name, x in rotary.frequencies(decoder).items())
     tokens = ids.shape[1] - 1
-    error = max(
-        relative_error(far[module].key[0, :, :tokens], x.key[0, :, :tokens]) for module, x in near.items()
-    )
+    error = max(relative_error(far[x].key[0, :, :tokens], near[x].key[0, :, :tokens]) for x in near)
     if error > _tolerance(model) or not (fixed or (window is None and tokens == 1)):
         raise _Refusal(
             "its rotary positions change with the length of the text, which at best allows a prefix of one "
@@ -284,9 +273,7 @@ def _find_rotations(model: Any, decoder: Any, token: Tensor) -> dict[nn.Module, 
             errors[rotation] = relative_error(rotation.apply(start, cos, sin), end)
         rotations[module] = min(errors, key=errors.__getitem__)
         if not errors[rotations[module]] <= _tolerance(model):
-            raise _Refusal(
-                "its queries depend on their position by more than a rotation, so it cannot take a window"
-            )
+            raise _Refusal("its queries move with their position by more than a rotation: pass no window")
     return rotations
 
 

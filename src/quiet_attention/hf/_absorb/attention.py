@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._core import events
 from ..._core.distributed import local_heads
 from .._converted import converted_call
-from .._interface import LayerCall, attend
+from .._interface import LayerCall, attend_layer
 from .freshness import FirstAttention
 
 
@@ -17,7 +17,7 @@ def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tenso
     stored = module._modules.get("sink_keys")
     placement: Any = kwargs.get("quiet_placement")
     if stored is None or isinstance(placement, str):  # A string says that the prefix itself is running.
-        return attend(converted_call(module, *args, **kwargs))
+        return attend_layer(converted_call(module, *args, **kwargs))
     if isinstance(placement, FirstAttention):
         call = converted_call(module, *args, **kwargs)
         placement.args = call.key[0], call.value[0]
@@ -36,7 +36,7 @@ def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tenso
         keys, is_packed = call.key.shape[2], call.packing is not None
         mask, band, idle = placement.restrict(mask, band, call.query, keys, is_packed, not needs_all_keys)
     call = call._replace(mask=mask, band=band, sink_keys=sink_keys)
-    output, weights = (_attend_behind(call, idle), None) if idle else attend(call)
+    output, weights = (_attend_behind(call, idle), None) if idle else attend_layer(call)
     return placement.fill_idle(output).contiguous(), weights
 
 
@@ -45,12 +45,8 @@ def _attend_behind(call: LayerCall, idle_keys: int) -> Tensor:
     assert call.sink_keys is not None
     cached = call.key.shape[2] - call.query.shape[2] if call.band.high is None else call.band.high
     idle_queries = max(idle_keys - cached, 0)
-    call = call._replace(
-        query=call.query[:, :, idle_queries:],
-        key=call.key[:, :, idle_keys:],
-        value=call.value[:, :, idle_keys:],
-        band=call.band.shifted(idle_queries - idle_keys),
-        sink_keys=call.sink_keys.map_queries(lambda x: x[:, :, idle_queries:]),
-    )
-    output, _ = attend(call)
+    query, (key, value) = call.query[:, :, idle_queries:], (x[:, :, idle_keys:] for x in call[1:3])
+    sink_keys = call.sink_keys.map_queries(lambda x: x[:, :, idle_queries:])
+    band = call.band.shifted(idle_queries - idle_keys)
+    output, _ = attend_layer(call._replace(query=query, key=key, value=value, band=band, sink_keys=sink_keys))
     return F.pad(output, (0, 0, 0, 0, idle_queries, 0)) if idle_queries else output

@@ -49,9 +49,8 @@ def cached_length(cache: Cache) -> Any:
 def load_start(cache: Any, cached: Any, soft: int, tokens: Tensor) -> Start:
     """The start of the rows of `tokens`, which continue the `cached` slots of `cache`."""
     start: Start | None = None if cache is None or compat.exporting() else getattr(cache, _START, None)
-    if start is not None and (
-        isinstance(cached, Tensor) or cached == 0 or len(start.stop) not in (1, len(tokens))
-    ):
+    is_fresh = start is None or isinstance(cached, Tensor) or cached == 0
+    if start is not None and (is_fresh or len(start.stop) not in (1, len(tokens))):
         start = None  # The attribute is left over from other rows.
     layer = _marked_layer(cache, cached)
     has_markers = layer is not None and not getattr(layer, "is_sliding", False)
@@ -103,10 +102,7 @@ def _marked_layer(cache: Any, length: Any) -> Any:
 
 
 def begins_with(cache: Any, value: Tensor, mask: Tensor | None) -> Tensor | None:
-    """(B, 1), whether the last layer's first real slot holds `value` (E,) in its first head, within rounding.
-
-    The result is None if the cache has no values to compare.
-    """
+    """(B, 1), whether the last layer's first real slot holds `value` (E,) in its first head, or None."""
     values = getattr((getattr(cache, "layers", None) or [None])[-1], "values", None)
     if values is None or values.ndim != 4 or values.shape[3] != len(value):
         return None
@@ -152,10 +148,8 @@ def limit_to_window(cache: Any, window: int) -> None:
         if cache.layer_class_to_replicate is not None:
             cache.layer_class_to_replicate = layer
         plain = (DynamicLayer, DynamicSlidingWindowLayer)
-        cache.layers = [
-            layer() if type(x) in plain and getattr(x, "sliding_window", None) != size else x
-            for x in cache.layers
-        ]
+        is_unbounded = [type(x) in plain and getattr(x, "sliding_window", None) != size for x in cache.layers]
+        cache.layers = [layer() if swap else x for x, swap in zip(cache.layers, is_unbounded, strict=True)]
 
 
 def window_size(cache: Any) -> int | None:

@@ -17,13 +17,13 @@ from ..._core import compat
 from ..._trace.model_state import SIMULATIONS, inspecting
 from .stored import relative_error
 
-STATE = "_quiet_freshness"  # The decoder has its `State` under this name.
+STATE = "_quiet_freshness"  # The decoder has its `Freshness` under this name.
 _MOST_CHANGE = 0.3  # Weights of 4 bits move the keys and values by up to about 0.2 of their size.
 _REMEDY = "call quiet_attention.revert(model), and absorb it again"
 
 
 @dataclass
-class State:
+class Freshness:
     """Pickled models refer to this class by name."""
 
     sample: list[float] | None = None  # Some of the first attention's weights, as they were last found right.
@@ -37,13 +37,13 @@ class FirstAttention(Exception):
 
 
 def watch(decoder: Any) -> None:
-    vars(decoder)[STATE] = State()
+    vars(decoder)[STATE] = Freshness()
     decoder.register_load_state_dict_pre_hook(note_load)
 
 
 def trust(decoder: Any) -> None:
     """Take the stored keys to belong to the weights as they are now."""
-    vars(decoder)[STATE] = State(_sample(decoder))
+    vars(decoder)[STATE] = Freshness(_sample(decoder))
 
 
 def accept_adapter(model: nn.Module) -> None:

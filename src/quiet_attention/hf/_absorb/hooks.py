@@ -23,11 +23,12 @@ from .placement import Placement, place, refuse
 from .stored import Absorbed, StoredKeys, decoder_of, is_absorbed
 
 _UNABSORBED = "unabsorbed"  # In place of a placement, this runs the layers without their stored keys.
+_ATTRIBUTES = ("absorbed", "_quiet_arguments", "_quiet_frequencies", "_quiet_last", freshness.STATE)
 
 
 def attach(model: nn.Module, absorbed: Absorbed, keys: dict[nn.Module, StoredKeys]) -> None:
     """Give each attention module its stored keys, and the decoder its hooks."""
-    decoder = decoder_of(model, list(keys))
+    decoder = decoder_of(model)
     for module, sink_keys in keys.items():
         module.sink_keys = sink_keys.train(module.training)
         update_entry(module)
@@ -66,13 +67,7 @@ def release(model: nn.Module) -> None:
         if module._modules.pop("sink_keys", None) is not None:
             update_entry(module)
         if isinstance(module.__dict__.get("absorbed"), Absorbed):
-            for name in (
-                "absorbed",
-                "_quiet_arguments",
-                "_quiet_frequencies",
-                "_quiet_last",
-                freshness.STATE,
-            ):
+            for name in _ATTRIBUTES:
                 module.__dict__.pop(name, None)
 
 
@@ -118,9 +113,7 @@ def behind_the_prefix(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if kwargs.get("is_causal", getattr(decoder.config, "is_causal", None)) is False:
         raise ValueError("is_causal must be True, since an absorbed prefix cannot read the text, got False")
     if decoder._quiet_last[0].key.is_meta and not tokens.is_meta:
-        raise ValueError(
-            "the absorbed keys must stay in memory, got offloaded ones: pass offload_buffers=False"
-        )
+        raise ValueError("absorbed keys must not be offloaded, got meta tensors: pass offload_buffers=False")
     cache, uses_cache = _cache_to_use(decoder, kwargs)
     placement = place(decoder, tokens, cache, uses_cache, kwargs)
     is_prompt = tokens.shape[1] > 1 or (isinstance(placement.cached, int) and placement.cached == 0)

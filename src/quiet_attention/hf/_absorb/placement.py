@@ -18,8 +18,9 @@ from . import cache as _cache
 from . import rotary
 from . import rows as _rows
 from .cache import Start
-from .rows import Rows
+from .rows import Tokens
 
+Faults = dict[str, Tensor]  # By the message to raise, flags (B, L) for the tokens that are at fault.
 SOFT = "quiet_soft_tokens"  # The keyword for the number of slots that peft's soft prompt takes in front.
 
 PARTIAL_PREFIX = (
@@ -29,9 +30,7 @@ PARTIAL_PREFIX = (
 _LATE_POSITIONS = (
     "position_ids must count from 0 in a row that begins with the absorbed prefix, got later positions"
 )
-_PACKED_CACHE = (
-    "a cache must hold one document in each row if they begin with the absorbed prefix, got several"
-)
+_PACKED_CACHE = "a cache must hold one document in each row that begins with the absorbed prefix, got several"
 _STOCK_CACHE = (
     "the cache must be filled by the absorbed model, got one that holds the stock model's keys for the "
     "prefix, which would count twice: run the prompt through the absorbed model"
@@ -130,12 +129,13 @@ class Placement(NamedTuple):
 class _Input(NamedTuple):
     """What a pass's arguments say of its tokens. The tensors are (B or 1, L), but for `slots`, (L,)."""
 
+    cache: Any
     cached: Any
     soft: int
     slots: Tensor
     masks: dict[str, Tensor | None]
     before: Start
-    rows: Rows
+    rows: Tokens
     is_packed: bool
 
 
@@ -146,7 +146,7 @@ def place(decoder: Any, tokens: Tensor, cache: Any, uses_cache: bool, kwargs: di
         # This is continuous batching, whose prompts had the prefix taken off as they were added.
         return _at_positions(decoder, kwargs["position_ids"] + stored, None)
     given = _read_input(tokens, cache, uses_cache, kwargs)
-    cached, soft, slots, masks, before, rows, _ = given
+    _, cached, soft, slots, masks, before, rows, _ = given
 
     # For each token, count the tokens of its document that are the prefix, and the slots in front of those.
     count, leading = rows.if_continuing(before.held), rows.if_continuing(before.stop - before.held - soft)
@@ -160,16 +160,14 @@ def place(decoder: Any, tokens: Tensor, cache: Any, uses_cache: bool, kwargs: di
             padding = ~rows.real & (rows.rank >= 0) & (rows.rank < count.clamp(min=1))
             idle, leading = prefix | padding, leading + rows.document_sum(padding)
 
-    placement, gaps, is_late = _number(decoder, given, cache, kwargs.get("position_ids"), count, leading)
-    faults: dict[str, Tensor] = {}  # By the message to raise, flags (B, L) for the tokens that are at fault.
+    placement: Placement
+    placement, gaps, is_late = _number(decoder, given, kwargs.get("position_ids"), count, leading)
+    faults: Faults = {}
     if absorbed.window is None and not soft and (mask := _main_mask(masks)) is not None and mask.ndim == 4:
-        prefix_masks, faults[_WEIGHTED_PREFIX] = _read_prefix_masks(
-            masks, rows, slots, leading, count, stored
-        )
+        prefix_masks, faults[_WEIGHTED_PREFIX] = _read_prefix_masks(given, leading, count, stored)
         placement = placement._replace(prefix_masks=prefix_masks)
     if is_decode_step:
-        for message, flags in faults.items():
-            refuse(flags, message, may_sync=False)
+        _assert_on_device(faults)
         _fit_cache(cache, placement, gaps, None)
         return placement
 
@@ -180,32 +178,21 @@ def place(decoder: Any, tokens: Tensor, cache: Any, uses_cache: bool, kwargs: di
     faults[PARTIAL_PREFIX.format(list(absorbed.prefix[: absorbed.given]))] = prefix & ~matches
     faults[_LATE_POSITIONS] = prefix & is_late
     faults[_PACKED_CACHE] = (before.held < 0).expand_as(prefix)
-    return _finish(decoder, placement, given, cache, faults, gaps, kwargs)
+    return _finish(decoder, placement, given, faults, gaps, kwargs)
 
 
 def _read_input(tokens: Tensor, cache: Any, uses_cache: bool, kwargs: dict[str, Any]) -> _Input:
     """Find the padding and the documents."""
     soft, length = kwargs.pop(SOFT, 0), tokens.shape[1]
     cached: Any = 0 if cache is None else _cache.cached_length(cache)
-    slots = torch.arange(length, device=tokens.device) + (
-        cached.to(tokens.device) if isinstance(cached, Tensor) else cached
-    )
-    position_ids, offsets = (
-        None if kwargs.get(name) is None else kwargs[name].to(slots.device)
-        for name in ("position_ids", "cu_seq_lens_q")
-    )
+    is_static = isinstance(cached, Tensor)
+    slots = torch.arange(length, device=tokens.device) + (cached.to(tokens.device) if is_static else cached)
+    given = kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q")
+    position_ids, offsets = (None if x is None else x.to(slots.device) for x in given)
     masks = _rows.plain_masks(kwargs.get("attention_mask"))
-    mask = _main_mask(masks)
-    if (
-        mask is not None
-        and not isinstance(cached, Tensor)
-        and mask.ndim == 2
-        and not compat.exporting()
-        and mask.shape[1] < cached + length
-    ):
-        raise ValueError(
-            f"attention_mask must cover all {cached + length} tokens so far, got {mask.shape[1]}"
-        )
+    mask, total = _main_mask(masks), None if is_static or compat.exporting() else cached + length
+    if mask is not None and total is not None and mask.ndim == 2 and mask.shape[1] < total:
+        raise ValueError(f"attention_mask must cover all {total} tokens so far, got {mask.shape[1]}")
     # With no mask and no cache, transformers takes a jump in the positions for a new document. They also
     # jump behind a soft prompt, so there we pass a mask.
     jumps_split = kwargs.get("attention_mask") is None and not uses_cache
@@ -214,22 +201,20 @@ def _read_input(tokens: Tensor, cache: Any, uses_cache: bool, kwargs: dict[str, 
     begins = _rows.document_starts(offsets, position_ids if jumps_split and not soft else None, length)
     before = _cache.load_start(cache, cached, soft, tokens)
     rows = _rows.read_mask(mask, slots, begins, before, soft)
-    return _Input(cached, soft, slots, masks, before, rows, begins is not None)
+    return _Input(cache, cached, soft, slots, masks, before, rows, begins is not None)
 
 
 def _main_mask(masks: dict[str, Tensor | None]) -> Tensor | None:
     return masks.get("full_attention", next(iter(masks.values()), None))
 
 
-def _number(
-    decoder: Any, given: _Input, cache: Any, position_ids: Tensor | None, count: Tensor, leading: Tensor
-) -> tuple[Placement, Tensor | None, Any]:
+def _number(decoder: Any, given: _Input, position_ids: Any, count: Tensor, leading: Tensor) -> Any:
     """Number the text from the end of the stored prefix.
 
     The second result counts, for each token, the hidden keys between it and the first real key of its row.
     The third says where `position_ids` run ahead of the tokens.
     """
-    (cached, soft, slots, _, before, rows, _), stored = given, len(decoder.absorbed.prefix)
+    (cache, cached, soft, slots, _, before, rows, _), stored = given, len(decoder.absorbed.prefix)
     unpadded = numbers = rows.rank + soft
     if position_ids is not None:  # They may count the padding in front, which would move the text away.
         position_ids = position_ids.to(slots.device)
@@ -242,35 +227,23 @@ def _number(
             gaps = (gaps + (~rows.real).long()) * ((rows.rank > count) | rows.real).long()
     length = slots.shape[0]
     keys = sum(cache.get_mask_sizes(length, 0)) if isinstance(cached, Tensor) else cached + length
-    placement = _at_positions(decoder, positions, stored + keys)
-    return (
-        placement._replace(cached=cached, soft=soft, start=before, has_gaps=gaps is not None),
-        gaps,
-        numbers != unpadded,
-    )
+    placement = _at_positions(decoder, positions, stored + keys)._replace(cached=cached, soft=soft)
+    return placement._replace(start=before, has_gaps=gaps is not None), gaps, numbers != unpadded
 
 
 def _finish(
-    decoder: Any,
-    placement: Placement,
-    given: _Input,
-    cache: Any,
-    faults: dict[str, Tensor],
-    gaps: Any,
-    kwargs: Any,
+    decoder: Any, placement: Placement, given: _Input, faults: Faults, gaps: Any, kwargs: Any
 ) -> Placement:
     """Report the faults of a pass that may hold the prefix. A prompt may wait for the device to do so."""
-    (cached, soft, slots, masks, before, rows, packed), absorbed = given, decoder.absorbed
+    (cache, cached, soft, slots, masks, before, rows, packed), absorbed = given, decoder.absorbed
     idle, prefix, offsets, most_gaps = placement.idle, placement.prefix, kwargs.get("cu_seq_lens_q"), None
     assert idle is not None and prefix is not None
     if before.ready is None:  # Otherwise this model is known to have filled the cache.
         is_stock = _cache.begins_with(cache, decoder._quiet_last[0].value[0, 0], _main_mask(masks))
         if is_stock is not None:
             faults[_STOCK_CACHE] = (is_stock.to(slots.device) & (before.held == 0)).expand_as(prefix)
-    is_prompt = slots.shape[0] > 1 or (
-        isinstance(cached, int) and (cached <= soft or before.ready is not None)
-    )
-    if is_prompt and compat.readable(idle) and not compat.transforming():
+    is_first = isinstance(cached, int) and (cached <= soft or before.ready is not None)
+    if (slots.shape[0] > 1 or is_first) and compat.readable(idle) and not compat.transforming():
         whole = absorbed.given or len(absorbed.prefix)
         placement, has_several, most_gaps = _read_on_host(placement, rows, whole, faults, gaps)
         # Attention takes offsets as packing even if they hold one document, so its prefix is split off too.
@@ -279,17 +252,14 @@ def _finish(
         fault_count: Any = sum(flags.long() for flags in faults.values())
         placement = placement._replace(invalid=rows.document_sum(fault_count) > 0)
     else:
-        for message, flags in faults.items():
-            refuse(flags, message, may_sync=False)
+        _assert_on_device(faults)
     _fit_cache(cache, placement, gaps, most_gaps)
     if not packed:
         return placement
     # Make each packed document's prefix a document of its own. The text begins behind the stored prefix, so
     # with the prefix one position later than that, transformers sees a jump between the two.
     if offsets is not None and kwargs.get("cu_seq_lens_k") is not None:
-        kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _rows.split_documents(
-            offsets.to(idle.device), idle[0]
-        )
+        kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _rows.split_documents(offsets, idle[0])
     return placement._replace(positions=placement.positions.masked_fill(prefix, len(absorbed.prefix) + 1))
 
 
@@ -302,7 +272,9 @@ def _at_positions(decoder: Any, positions: Tensor, most_keys: int | None) -> Pla
     return Placement(positions, most_keys, rotations, absorbed.window)
 
 
-def _find_prefix(decoder: Any, tokens: Tensor, rows: Rows, in_cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _find_prefix(
+    decoder: Any, tokens: Tensor, rows: Tokens, in_cache: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens that are in the prefix's place, those that match it, and their number in each document.
 
     A document has the prefix if it begins with its first token, or if the cache has `in_cache` of them.
@@ -329,19 +301,17 @@ def _find_prefix(decoder: Any, tokens: Tensor, rows: Rows, in_cache: Tensor) -> 
     return in_reach & (rows.rank < count), matches, count
 
 
-def _read_prefix_masks(
-    masks: dict[str, Tensor | None], rows: Rows, slots: Tensor, leading: Tensor, count: Tensor, stored: int
-) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor]:
+def _read_prefix_masks(given: _Input, leading: Tensor, count: Tensor, stored: int) -> tuple[Any, Tensor]:
     """`Placement.prefix_masks`, and the queries whose mask does more to the prefix than show or hide it.
 
     A document's prefix has `count` tokens behind `leading` slots. Of the `stored` keys, those that the search
     added have no token, and go with the last one.
     """
+    masks, rows, slots = given.masks, given.rows, given.slots
     assert rows.real is not None
     is_text = (rows.real & (count > 0) & (rows.rank >= count))[..., None]
-    prefix_slots = leading[..., None] + torch.arange(stored, device=slots.device).minimum(
-        count[..., None] - 1
-    )
+    ranks = torch.arange(stored, device=slots.device)
+    prefix_slots = leading[..., None] + ranks.minimum(count[..., None] - 1)
     found, is_weighted = {}, torch.zeros_like(rows.real)
     for name, mask in masks.items():
         if mask is None or mask.ndim != 4:
@@ -358,7 +328,7 @@ def _read_prefix_masks(
 
 
 def _read_on_host(
-    placement: Placement, rows: Rows, whole: int, faults: dict[str, Tensor], gaps: Tensor | None
+    placement: Placement, rows: Tokens, whole: int, faults: Faults, gaps: Tensor | None
 ) -> tuple[Placement, bool, int]:
     """Synchronize with the device once, raise for any fault, and drop what this pass does not need.
 
@@ -396,16 +366,19 @@ def _fit_cache(cache: Any, placement: Placement, gaps: Tensor | None, most_gaps:
     if gaps is None or placement.window is None or (size := _cache.window_size(cache)) is None:
         return
     if most_gaps is None and not compat.statically_true(placement.cached < size):
-        refuse(gaps > size - placement.window, _DROPPED_KEYS, may_sync=False)
+        _assert_on_device({_DROPPED_KEYS: gaps > size - placement.window})
     elif most_gaps is not None and placement.window + most_gaps > size:
         _cache.widen(cache, placement.window + most_gaps)
 
 
-def refuse(flags: Tensor, message: str, may_sync: bool = True) -> None:
-    """Raise if any flag is set: on the host if it may synchronize, and else by an assertion on the device."""
-    if compat.exporting() or compat.transforming():
-        return
-    if not (may_sync and compat.readable(flags)):
+def _assert_on_device(faults: Faults) -> None:
+    for message, flags in () if compat.exporting() or compat.transforming() else faults.items():
         compat.assert_in_graph(~flags.any(), message)
+
+
+def refuse(flags: Tensor, message: str) -> None:
+    """Raise if any flag is set: on the host if it may read them, and else by an assertion on the device."""
+    if not compat.readable(flags) or compat.transforming():
+        _assert_on_device({message: flags})
     elif flags.any():
         raise ValueError(message)

@@ -1,6 +1,7 @@
 """The part of a record that describes an absorbed prefix."""
 
 import json
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,17 +9,10 @@ from torch import nn
 
 from ..._convert.apply import weight_like
 from ..._core.fields import OBJECT, Field, check, damaged, integer, list_of, one_of
+from ..._sinks import settings_of
 from . import hooks, rotary
 from .rotary import Rotation
-from .stored import (
-    Absorbed,
-    StoredKeys,
-    absorbed_of,
-    attention_modules,
-    decoder_of,
-    given_in_format_2,
-    rope_parameters,
-)
+from .stored import Absorbed, StoredKeys, absorbed_of, decoder_of, given_in_format_2, rope_parameters
 
 _PATH = "quiet_attention.absorbed"
 
@@ -36,28 +30,24 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
         "max_positions": absorbed.max_positions,
         "rope_parameters": json.loads(absorbed.rope_parameters or "null"),
         "states": None if states is None else list(states.shape),
-        "layers": [
-            {
-                "key": list(keys.key.shape),
-                "value": list(keys.value.shape),
-                "window": absorbed.window,  # The span and the rotation hold for this window alone.
-                "span": keys.span,
-                "rotation": keys.rotation._asdict() if keys.rotation else None,
-            }
-            for keys in layers
-        ],
+        "layers": [_describe_layer(keys, absorbed.window) for keys in layers],
     }
+
+
+def _describe_layer(keys: StoredKeys, window: int | None) -> dict[str, Any]:
+    """The span and the rotation hold for this window alone."""
+    shapes = {"key": list(keys.key.shape), "value": list(keys.value.shape)}
+    rotation = keys.rotation and keys.rotation._asdict()
+    return {**shapes, "window": window, "span": keys.span, "rotation": rotation}
 
 
 def read(model: Any, stored: Any) -> Absorbed:
     """Parse what `describe` gave. It must suit this model's vocabulary and rotary settings."""
-    config = model.config.get_text_config()
+    config, size = model.config.get_text_config(), lambda: len(stored["prefix"])
     table = {
         "prefix": list_of(integer(0, config.vocab_size - 1)),
         "window": integer(1).or_null(),
-        "max_positions": Field(
-            "past the prefix", lambda x: integer(len(stored["prefix"]) + 1).fits(x)
-        ).or_null(),
+        "max_positions": Field("past the prefix", lambda x: x is None or integer(size() + 1).fits(x)),
         "layers": list_of(OBJECT),
     }
     if isinstance(stored, dict) and "start_token" in stored:  # This is format 2.
@@ -65,9 +55,7 @@ def read(model: Any, stored: Any) -> Absorbed:
         given, rope = given_in_format_2(stored["prefix"], stored["start_token"]), None
     else:
         table |= {
-            "given": Field(
-                "within the prefix", lambda x: integer(1, len(stored["prefix"])).fits(x)
-            ).or_null(),
+            "given": Field("within the prefix", lambda x: x is None or integer(1, size()).fits(x)),
             "rope_parameters": OBJECT.or_null(),
             "states": _shape(2, 0, stored).or_null(),
         }
@@ -84,17 +72,13 @@ def read(model: Any, stored: Any) -> Absorbed:
 
 def rebuild(model: nn.Module, stored: Any) -> None:
     """Give a converted model the structure that `describe` gave, with zeros for a checkpoint to replace."""
-    modules = attention_modules(model)
-    decoder = decoder_of(model, modules)
+    modules, decoder = list(filter(settings_of, model.modules())), decoder_of(model)
     absorbed, shape = read(decoder, stored), _shape(3, 1, stored)
     if len(stored["layers"]) != len(modules):
         raise damaged(f"{_PATH}.layers", f"must have {len(modules)} items, got {len(stored['layers'])}")
     keys = {}
     for number, (module, layer) in enumerate(zip(modules, stored["layers"], strict=True)):
-
-        def is_known(rotation: Any, layer: Any = layer) -> bool:
-            return rotation in [x._asdict() for x in rotary.candidates(decoder, layer["key"][2])]
-
+        is_known = partial(_is_rotation, decoder, layer)
         table = {
             "key": shape,
             "value": shape,
@@ -104,16 +88,19 @@ def rebuild(model: nn.Module, stored: Any) -> None:
         }
         check(f"{_PATH}.layers[{number}]", layer, table)
         rotation = Rotation(**layer["rotation"]) if layer["rotation"] else None
-        keys[module] = StoredKeys(
-            torch.zeros(layer["key"]), torch.zeros(layer["value"]), layer["span"], rotation
-        )
+        key, value = torch.zeros(layer["key"]), torch.zeros(layer["value"])
+        keys[module] = StoredKeys(key, value, layer["span"], rotation)
     # Format 2 has no window in its layers, but a rotary model's window gives each a span or a rotation.
     fits_window = "given" in stored or any(x.span or x.rotation for x in keys.values())
     if absorbed.window and rotary.frequencies(decoder) and not fits_window:
         raise damaged(f"{_PATH}.window", "is set, but the layers were absorbed without one")
     if stored.get("states") is not None:
         keys[modules[-1]].register_buffer("states", torch.zeros(stored["states"]))
-    hooks.attach(model, absorbed, {x: own.to(weight_like(x, torch.empty(0))) for x, own in keys.items()})
+    hooks.attach(model, absorbed, {x: own.to(weight_like(x)) for x, own in keys.items()})
+
+
+def _is_rotation(decoder: nn.Module, layer: Any, rotation: Any) -> bool:
+    return rotation in [x._asdict() for x in rotary.candidates(decoder, layer["key"][2])]
 
 
 def _shape(length: int, axis: int, stored: Any) -> Field:

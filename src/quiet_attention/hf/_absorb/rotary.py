@@ -36,11 +36,8 @@ class Rotation(NamedTuple):
 
 def frequencies(decoder: nn.Module) -> dict[str, Tensor]:
     """The rotary frequencies that the decoder uses, by name."""
-    return {
-        name: buffer
-        for name, buffer in decoder.named_buffers()
-        if name.endswith("inv_freq") and not name.endswith("original_inv_freq")
-    }
+    buffers = decoder.named_buffers()
+    return {name: x for name, x in buffers if name.endswith("inv_freq") and "original_inv" not in name}
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from .. import _masks
 from .cache import Start
 
 
-class Rows(NamedTuple):
+class Tokens(NamedTuple):
     """The tokens of one forward pass. Each tensor is (B or 1, L)."""
 
     real: Tensor | None  # False for padding. None if there is none.
@@ -37,13 +37,10 @@ class Rows(NamedTuple):
 def plain_masks(mask: Any) -> dict[str, Tensor | None]:
     """A mask in any form that transformers takes, as a 2-D or 4-D tensor for each type of layer."""
     masks = mask if isinstance(mask, dict) else dict.fromkeys(("full_attention", "sliding_attention"), mask)
-    tensors = {name: x if isinstance(x, Tensor) else None for name, x in masks.items()}
-    return {
-        name: x if x is None or x.ndim != 4 else _masks.padding_or_dense(x) for name, x in tensors.items()
-    }
+    return {name: _masks.padding_or_dense(x) if isinstance(x, Tensor) else None for name, x in masks.items()}
 
 
-def read_mask(mask: Tensor | None, slots: Tensor, begins: Tensor | None, start: Start, soft: int) -> Rows:
+def read_mask(mask: Tensor | None, slots: Tensor, begins: Tensor | None, start: Start, soft: int) -> Tokens:
     """The tokens at `slots` (L,), under one of the `plain_masks`."""
     real, before = None, slots[None]
     if mask is not None and mask.ndim == 2:
@@ -53,7 +50,7 @@ def read_mask(mask: Tensor | None, slots: Tensor, begins: Tensor | None, start: 
     elif mask is not None and mask.ndim == 4:
         real, before, firsts = _read_dense(_masks.as_bool(mask.to(slots.device)).any(1), slots, start, soft)
         begins = firsts if begins is None else begins | firsts
-    rows = Rows(real, before - soft, begins)
+    rows = Tokens(real, before - soft, begins)
     return rows if begins is None else rows._replace(rank=rows.rank - rows.document_sum(begins * before))
 
 

@@ -75,9 +75,8 @@ class StoredKeys(nn.Module):
         key, value, rotated, visible = self.key, self.value, None, None
         if key.dtype != query.dtype or key.device != query.device:
             key, value = key.to(query.device, query.dtype), value.to(query.device, query.dtype)
-        if self.span is not None and (
-            placement.most_keys is None or not compat.statically_true(placement.most_keys <= self.span)
-        ):
+        most = placement.most_keys
+        if self.span is not None and (most is None or not compat.statically_true(most <= self.span)):
             positions = placement.positions.to(query.device)[:, None, :, None]
             visible = positions - torch.arange(key.shape[1], device=query.device) < self.span
         elif self.rotation is not None:
@@ -111,16 +110,10 @@ def absorbed_of(model: nn.Module) -> Absorbed | None:
     return next((x for x in found if isinstance(x, Absorbed)), None)
 
 
-def attention_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if settings_of(module) is not None]
-
-
-def decoder_of(model: nn.Module, layers: list[nn.Module]) -> Any:
-    """The innermost model that holds all these attention modules."""
-    holders = [
-        x for x in model.modules() if isinstance(x, PreTrainedModel) and set(layers) <= set(x.modules())
-    ]
-    return holders[-1]
+def decoder_of(model: nn.Module) -> Any:
+    """The innermost model that holds all the attention modules."""
+    layers, models = set(filter(settings_of, model.modules())), model.modules()
+    return [x for x in models if isinstance(x, PreTrainedModel) and layers <= set(x.modules())][-1]
 
 
 def rope_parameters(config: Any) -> str | None:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,12 @@ from typing import Any
 from transformers import GraniteSWAForCausalLM, PreTrainedModel
 
 from ..._convert.heads import has_builtin_sinks
-from ..._sinks import is_converted
+from ..._sinks import holds_converted, is_converted
 from .._absorb.stored import is_absorbed
-from .._models import find_tokenizer
 from .._storage import record
-from . import folder as _folder
-from . import granite_swa as _granite_swa
+from . import folder, granite_swa, stock
 from . import runtimes as _runtimes
-from . import stock as _stock
 from . import tokenizer as _tokenizer
-from .check import check_same_function
 
 
 def export(
@@ -56,41 +51,25 @@ def export(
     ...     transformers.AutoConfig.from_pretrained(folder).architectures
     ['GraniteSWAForCausalLM']
     """
-    _check_arguments(model, path, tokenizer)
-    _runtimes.check_names(runtimes)
-    _folder.check_empty(Path(path))
-    try:
-        stock = _stock_twin(model)
-        check_same_function(model, stock)
-        if tokenizer is None and model.name_or_path:
-            tokenizer = _original_tokenizer(model)
-        _runtimes.check(runtimes, stock.config, tokenizer)
-    except ValueError as error:
-        raise ValueError(f"{type(model).__name__} cannot be exported: {error}") from None
-    with _folder.drafting(Path(path)) as draft:
-        stock.save_pretrained(draft, max_shard_size=max_shard_size)
-        if tokenizer is not None:
-            _tokenizer.save(tokenizer, draft, stock.config)
-
-
-def _check_arguments(model: object, path: object, tokenizer: object) -> None:
-    _stock.check_is_model("model", model)
+    stock.check_is_model("model", model)
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path must be a str or a path, got {path!r}")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {tokenizer!r}")
-
-
-def _original_tokenizer(model: Any) -> Any:
-    if (tokenizer := find_tokenizer(model.name_or_path)) is None:
-        warnings.warn(
-            f"the export has no tokenizer, as none could be loaded from {model.name_or_path!r}. "
-            "Pass tokenizer=",
-            stacklevel=3,
-        )
-    else:
-        _tokenizer.check_still_fits(tokenizer, model)
-    return tokenizer
+    _runtimes.check_names(runtimes)
+    folder.check_empty(Path(path))
+    try:
+        twin = _stock_twin(model)
+        stock.check_same_function(model, twin)
+        if tokenizer is None and model.name_or_path:
+            tokenizer = _tokenizer.original_of(model)
+        _runtimes.check(runtimes, twin.config, tokenizer)
+    except ValueError as error:
+        raise ValueError(f"{type(model).__name__} cannot be exported: {error}") from None
+    with folder.drafting(Path(path)) as draft:
+        twin.save_pretrained(draft, max_shard_size=max_shard_size)
+        if tokenizer is not None:
+            _tokenizer.save(tokenizer, draft, twin.config)
 
 
 def _stock_twin(model: Any) -> Any:
@@ -101,15 +80,13 @@ def _stock_twin(model: Any) -> Any:
             "quiet_attention.hf.to_sink_model(model, batches) makes a close approximation that can be "
             "exported. To keep it exact, use save_pretrained, or export to ONNX"
         )
-    _stock.check_weights_are_plain(model)
+    stock.check_weights_are_plain(model)
     if any(has_builtin_sinks(module) for module in model.modules()):
-        return _stock.build(type(model), _own_config(model), model.state_dict(), model)
-    _granite_swa.check_family(model)
-    if not any(is_converted(module) for module in model.modules()):
-        raise ValueError(
-            "it has not been converted. Call quiet_attention.convert(model), or save it as it is"
-        )
-    return _stock.build(GraniteSWAForCausalLM, *_granite_swa.rewrite(model), model)
+        return stock.build(type(model), _own_config(model), model.state_dict(), model)
+    granite_swa.check_family(model)
+    if not holds_converted(model):
+        raise ValueError("it has not been converted. Call convert(model), or save it as it is")
+    return stock.build(GraniteSWAForCausalLM, *granite_swa.rewrite(model), model)
 
 
 def _own_config(model: Any) -> dict[str, Any]:
@@ -120,5 +97,5 @@ def _own_config(model: Any) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
     record.erase(config)
     if config.model_type == "granite_swa":
-        config.update(_granite_swa.window_settings(config, _granite_swa.layer_windows(config)))
+        config.update(granite_swa.window_settings(config, granite_swa.layer_windows(config)))
     return dict(config.to_dict())

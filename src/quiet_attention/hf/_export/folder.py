@@ -11,9 +11,7 @@ _DRAFT = ".quiet-attention-draft-"
 
 def check_empty(folder: Path) -> None:
     """A draft does not count, since an export that is killed leaves its own behind."""
-    if folder.exists() and (
-        not folder.is_dir() or any(not entry.name.startswith(_DRAFT) for entry in folder.iterdir())
-    ):
+    if folder.exists() and not (folder.is_dir() and all(x.name.startswith(_DRAFT) for x in folder.iterdir())):
         raise FileExistsError(f"path must be a new or empty folder, got {str(folder)!r}")
 
 

@@ -6,27 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.checks import accumulation_dtype
 from ..._sinks import current_sink, is_converted
 from ..._state_dict import is_entry
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "phi3": "Phi-3", "granite": "Granite"}
 
-_COPIED_SETTINGS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "hidden_act",
-    "max_position_embeddings",
-    "initializer_range",
-    "rms_norm_eps",
-    "rope_parameters",
-    "attention_dropout",
-    "pad_token_id",
-    "bos_token_id",
-    "eos_token_id",
-)
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_POSITIONS = ("max_position_embeddings", "rope_parameters")
+_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id")
+_OTHERS = ("hidden_act", "initializer_range", "rms_norm_eps", "attention_dropout")
 _MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
 # This stands for a sink of -inf, which a kernel that subtracts the largest logit could turn into NaN.
 _NO_SINK = -1e4
@@ -44,37 +33,27 @@ def check_family(model: Any) -> None:
         raise ValueError("it has no language-modelling head. Load it with AutoModelForCausalLM")
 
 
-def rewrite(
-    model: Any, *, biases: bool = False, window: int | None = None
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def rewrite(model: Any, *, biases: bool = False, window: int | None = None) -> tuple[Any, dict[str, Tensor]]:
     """The config and the weights of the same function as a `granite_swa`. The weights are not copied.
 
     With `biases`, attention gets biases of zero if it has none. With `window`, no layer sees more keys.
     """
     config = _config(model, window)
     config["attention_bias"] |= biases
-    weights = {
-        name: weight
-        for name, weight in model.state_dict().items()
-        if ".self_attn.sinks." not in name and ".self_attn.sink_keys." not in name and not is_entry(name)
-    }
+    weights = {name: x for name, x in model.state_dict().items() if not (is_entry(name) or ".sink" in name)}
     heads, groups = config["num_attention_heads"], config["num_key_value_heads"]
-    head_dim = config["head_dim"]
+    head_dim, inner = config["head_dim"], config["intermediate_size"]
     widths = {"q_proj": heads * head_dim, "k_proj": groups * head_dim, "v_proj": groups * head_dim}
     for index, layer in enumerate(model.model.layers):
         attention, mlp = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
         _split_fused(weights, attention, "qkv_proj", widths)
-        _split_fused(
-            weights, mlp, "gate_up_proj", dict.fromkeys(("gate_proj", "up_proj"), config["intermediate_size"])
-        )
+        _split_fused(weights, mlp, "gate_up_proj", {"gate_proj": inner, "up_proj": inner})
         like = layer.input_layernorm.weight
         if config["attention_bias"]:  # It is for all four projections, and Qwen2 has a bias on only three.
             for name, width in {**widths, "o_proj": config["hidden_size"]}.items():
                 weights.setdefault(f"{attention}.{name}.bias", like.new_zeros(width))
         sink = current_sink(layer.self_attn, like) if is_converted(layer.self_attn) else _NO_SINK
-        sinks = torch.as_tensor(
-            sink, dtype=torch.promote_types(like.dtype, torch.float32), device=model.device
-        )
+        sinks = torch.as_tensor(sink, dtype=accumulation_dtype(like.dtype), device=model.device)
         weights[f"{attention}.sinks"] = sinks.detach().expand(heads).clamp(min=_NO_SINK).contiguous()
     return config, weights
 
@@ -82,17 +61,13 @@ def rewrite(
 def _config(model: Any, window: int | None) -> dict[str, Any]:
     source, layers = model.config, model.model.layers
     if (part := source.rope_parameters.get("partial_rotary_factor", 1.0)) != 1.0:
-        raise ValueError(
-            f"it has partial_rotary_factor={part}, and granite_swa rotates the whole of each head"
-        )
+        raise ValueError(f"it has partial_rotary_factor={part}, and granite_swa rotates whole heads")
     windows = layer_windows(source)
     if window is not None:
         windows = [min(own or window, window) for own in windows]
     first = layers[0]
-    config = {name: copy.deepcopy(getattr(source, name)) for name in _COPIED_SETTINGS}
-    config |= {
-        name: getattr(source, name) if source.model_type == "granite" else 1.0 for name in _MULTIPLIERS
-    }
+    config = {x: copy.deepcopy(getattr(source, x)) for x in _SIZES + _POSITIONS + _TOKENS + _OTHERS}
+    config |= {x: getattr(source, x) if source.model_type == "granite" else 1.0 for x in _MULTIPLIERS}
     if source.model_type == "phi3":
         config["original_max_position_embeddings"] = source.original_max_position_embeddings
     return {

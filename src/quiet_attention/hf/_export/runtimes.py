@@ -6,13 +6,8 @@ from typing import Any
 from .tokenizer import lacks_sentencepiece_file
 
 # llama.cpp runs YaRN with these settings, whatever the checkpoint says.
-_LLAMA_CPP_YARN = {
-    "beta_fast": 32,
-    "beta_slow": 1,
-    "truncate": True,
-    "attention_factor": None,
-    "mscale_all_dim": None,
-}
+_LLAMA_CPP_YARN: dict[str, Any] = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_LLAMA_CPP_YARN |= dict.fromkeys(("attention_factor", "mscale_all_dim"))
 
 
 def _vllm_faults(config: Any, tokenizer: Any) -> Iterator[str]:
@@ -65,6 +60,4 @@ def check(runtimes: Collection[str], config: Any, tokenizer: Any) -> None:
     faults = {name: list(find_faults(config, tokenizer)) for name, find_faults in _FAULTS.items()}
     if reasons := [f"{name} {fault}" for name in runtimes for fault in faults[name]]:
         right = [name for name in faults if not faults[name]]
-        raise ValueError(
-            f"{'; '.join(reasons)}. If you will run it only where it is right, pass runtimes={right}"
-        )
+        raise ValueError(f"{'; '.join(reasons)}. To run it only where it is right, pass runtimes={right}")

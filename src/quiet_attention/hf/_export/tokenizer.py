@@ -3,20 +3,23 @@
 import copy
 import json
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
+from .._models import find_tokenizer
 
-def check_still_fits(tokenizer: Any, model: Any) -> None:
-    """Raise ValueError if the model shows that its tokenizer was changed after the two were loaded."""
+
+def original_of(model: Any) -> Any:
+    """The tokenizer where the model came from, unless the model shows that it has been changed since."""
+    if (tokenizer := find_tokenizer(model.name_or_path)) is None:
+        problem = f"the export has no tokenizer, as none could be loaded from {model.name_or_path!r}"
+        return warnings.warn(f"{problem}. Pass tokenizer=", stacklevel=3)
     saved, _ = PreTrainedConfig.get_config_dict(model.name_or_path)
-    from_tokenizer = {
-        "vocab_size": len(tokenizer),
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-    }
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    from_tokenizer = {"vocab_size": len(tokenizer), **ends}
     for name, expected in from_tokenizer.items():
         now = getattr(model.config, name, None)
         if name in saved and now not in (saved[name], expected, [expected], None):
@@ -24,6 +27,7 @@ def check_still_fits(tokenizer: Any, model: Any) -> None:
                 f"its {name} was {saved[name]} in {model.name_or_path!r} and is now {now}, so the tokenizer "
                 "there is out of date. Pass yours as tokenizer="
             )
+    return tokenizer
 
 
 def save(tokenizer: Any, folder: Path, config: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._convert.apply import Entry
+from ..._convert.apply import Plan
 from ..._core.patching import patch, require
 from ..._sinks import Settings
 from ..._state_dict import without_entries
@@ -111,6 +111,6 @@ def copy_unet(original: Any, unet: Any) -> Any:
         classes = {record.class_name(modules[name]) for name in saved.modules}
         for name, module in record.named_modules(model).items():
             if record.needs_entry(module, classes):
-                saved.modules.setdefault(name, Entry(Settings(left_out=True, by_where=True)))
+                saved.modules.setdefault(name, Plan(Settings(left_out=True, by_where=True)))
         loading.restore(model, {model: saved})
     return model

@@ -167,17 +167,14 @@ def save_as_lora(original: Any, output_state_dict: dict[str, Any]) -> Any:
 
 
 @patch("peft", "LoraModel.add_weighted_adapter")
-def add_weighted(
-    original: Any, self: Any, adapters: list[str], weights: list[float], adapter_name: str
-) -> None:
+def add_weighted(original: Any, self: Any, adapters: list[str], weights: Any, adapter_name: str) -> None:
     """peft would give the new adapter the base's sinks. They move by the weighted sum, as the weights do."""
     is_new = adapter_name not in self.peft_config
     original()
     for wrapper in sink_wrappers(self).values() if is_new else ():
         start, copies = wrapper.original_module.weight, wrapper.modules_to_save
-        moves = [
-            w * (copies[x].weight - start) for x, w in zip(adapters, weights, strict=True) if x in copies
-        ]
+        shares = zip(adapters, weights, strict=True)
+        moves = [share * (copies[name].weight - start) for name, share in shares if name in copies]
         if moves and adapter_name not in copies:
             raise ValueError("adapters must begin with the one that has trained the sinks")
         if moves:

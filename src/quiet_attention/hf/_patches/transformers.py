@@ -16,6 +16,7 @@ from .. import _converted
 from .._storage import adapters, checks, loading, marks, record, saving
 
 _CONFIGS, _MODELS = "transformers.configuration_utils", "transformers.modeling_utils"
+_BATCHING = "transformers.generation.continuous_batching.continuous_api"
 
 
 @patch(_CONFIGS, "PreTrainedConfig.__post_init__")
@@ -41,10 +42,7 @@ def draft_config(original: Any) -> Any:
     return config
 
 
-@patch(
-    "transformers.generation.continuous_batching.continuous_api",
-    "ContinuousBatchingManager.switch_to_cb_friendly_attn",
-)
+@patch(_BATCHING, "ContinuousBatchingManager.switch_to_cb_friendly_attn")
 def keep_quiet_attention(original: Any, model: Any) -> Any:
     """Continuous batching would switch the model to one of transformers' own attention functions."""
     return _converted.still_quiet(model, ()) if holds_converted(model) else original()
@@ -64,9 +62,7 @@ if isinstance(_output_attentions, property):
 
 
 @patch(_MODELS, "PreTrainedModel.save_pretrained")
-def save_model(
-    original: Any, self: Any, variant: str | None = None, distributed_checkpoint: bool = False
-) -> Any:
+def save_model(original: Any, self: Any, variant: Any = None, distributed_checkpoint: bool = False) -> Any:
     # An adapter is marked by peft's patches, and a distributed checkpoint is left unmarked.
     is_marked = not (distributed_checkpoint or getattr(self, "_hf_peft_config_loaded", False))
     with saving.saving(self, saving.file_name("model", variant) if is_marked else None) as save:

@@ -186,9 +186,7 @@ def prepare(model: nn.Module, config: Any, others: list[Any]) -> None:
             _match_base(model, saved, may_convert=not others)
         return
     if hasattr(config, LOADED) and any(getattr(x, LOADED, None) for x in others):
-        raise ValueError(
-            "the adapter is of a stock model, but this one holds a quiet adapter: use two models"
-        )
+        raise ValueError("the adapter is of a stock model, but this one holds a quiet one: use two models")
     if hasattr(config, LOADED) and is_absorbed(model):
         raise ValueError(_NOT_ABSORBED)
     if not config.inference_mode:
@@ -200,11 +198,8 @@ def _train_sinks(model: Any, config: Any) -> None:
     from peft.tuners.tuners_utils import check_target_module_exists
 
     saved = list(getattr(config, "modules_to_save", None) or ())
-    names = {
-        re.sub(r"\.(original_module|modules_to_save\.[^.]+)$", "", name): None
-        for name, module in model.named_modules()
-        if isinstance(module, LearnedSinks)
-    }
+    paths = [name for name, module in model.named_modules() if isinstance(module, LearnedSinks)]
+    names = dict.fromkeys(re.sub(r"\.(original_module|modules_to_save\.[^.]+)$", "", x) for x in paths)
     is_frozen = getattr(config, "modules_to_save", []) == []
     if names and not is_frozen and _is_pipeline_lora(model):
         model._hf_peft_config_loaded = hasattr(model, "peft_config")  # `add_adapter` has just set this.

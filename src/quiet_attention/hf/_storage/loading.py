@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, overload
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..._convert.apply import Entry, all_or_nothing, apply
+from ..._convert.apply import Plan, all_or_nothing, apply
 from ..._convert.convert import convert_model
 from ..._convert.heads import has_builtin_sinks
 from ..._convert.request import Request
@@ -120,9 +120,7 @@ def restore_new(model: nn.Module, stored: dict[nn.Module, Any]) -> None:
 
 def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
     """Convert each part of the model as its record says. A record that does not fit changes nothing."""
-    entries = {
-        module: entry for part, saved in records.items() for module, entry in _match_entries(part, saved)
-    }
+    entries = dict(pair for part, saved in records.items() for pair in _match_entries(part, saved))
     with all_or_nothing(model):
         try:
             apply(model, entries, HUGGING_FACE)
@@ -134,7 +132,7 @@ def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
                 HUGGING_FACE.install(model)  # This writes the prefix into the configs' records.
 
 
-def _match_entries(model: nn.Module, saved: Record) -> list[tuple[nn.Module, Entry]]:
+def _match_entries(model: nn.Module, saved: Record) -> list[tuple[nn.Module, Plan]]:
     """Pair each module with its entry. Entries may be left over, since a part of a model can be loaded."""
     modules = record.named_modules(model)
     fitted = {name: (modules[name], entry) for name, entry in saved.modules.items() if name in modules}

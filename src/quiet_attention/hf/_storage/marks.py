@@ -14,16 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import fields
-from ..._core.fields import OBJECT, Field, list_of
+from ..._core.fields import OBJECT, TEXT, list_of
 from .record import NOTICE, is_notice
 
 _MARK = (1,) * 6  # No real weight's shape ends in so many ones.
 _LAYER = re.compile(r".*?\.\d+\.|")  # A key up to its first index, or "" if it is outside the layers.
 _SHARD = re.compile(r"(?P<start>.*-)\d{5}(?P<end>-of-(?P<count>\d{5})\..*)")
 _OURS = re.compile(r"\.(sinks|sink_keys)\.")
-_TEXT = Field("a string", lambda x: isinstance(x, str))
-_LABEL = {"file": _TEXT, "parts": list_of(OBJECT)}
-_PART = {"model_type": _TEXT, "record": OBJECT.or_null()}
+_LABEL = {"file": TEXT, "parts": list_of(OBJECT)}
+_PART = {"model_type": TEXT, "record": OBJECT.or_null()}
 
 
 def add(weights: Mapping[str, Any], file: str, parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ..._convert.apply import Entry
+from ..._convert.apply import Plan
 from ..._convert.heads import has_builtin_sinks
 from ..._core import fields
 from ..._core.checks import BACKENDS
-from ..._core.fields import BOOLEAN, OBJECT, Field, integer, list_of, one_of
+from ..._core.fields import BOOLEAN, OBJECT, TEXT, Field, integer, list_of, one_of
 from ..._sinks import LearnedSinks, Settings, is_converted, learns_sink, settings_of
 from .. import _bloom, _models
 from .._absorb import record as absorbed_record
@@ -38,7 +38,7 @@ class Record(NamedTuple):
     """A record that has been read and checked."""
 
     version: int
-    modules: dict[str, Entry]
+    modules: dict[str, Plan]
     implementation: str | None  # transformers' own, before conversion. Some models pick their classes by it.
     absorbed: dict[str, Any] | None
     frozen: set[str]  # In an adapter, the modules whose learned sinks keep the values in their entries.
@@ -68,11 +68,8 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
     if not any(map(is_converted, modules.values())):
         return None
     classes = {class_name(module) for module in modules.values() if settings_of(module)}
-    entries = {
-        name: _describe_module(module) if is_converted(module) else None
-        for name, module in modules.items()
-        if needs_entry(module, classes)
-    }
+    listed = {name: module for name, module in modules.items() if needs_entry(module, classes)}
+    entries = {name: _describe_module(x) if is_converted(x) else None for name, x in listed.items()}
     record: dict[str, Any] = {"format_version": VERSION, "modules": entries}
     if (implementation := stock_implementation(model)) in _STOCK_IMPLEMENTATIONS:
         record["implementation"] = implementation
@@ -96,11 +93,8 @@ def stock_implementation(model: nn.Module) -> str | None:
 
 def needs_entry(module: nn.Module, classes: set[tuple[str, str]]) -> bool:
     """Whether a module is attention. A record lists ordinary attention too, so a lost entry is noticed."""
-    return (
-        class_name(module) in classes
-        or _models.uses_interface(module)
-        or isinstance(module, nn.MultiheadAttention)
-    )
+    is_stock_attention = isinstance(module, nn.MultiheadAttention) or _models.uses_interface(module)
+    return is_stock_attention or class_name(module) in classes
 
 
 def class_name(module: nn.Module) -> tuple[str, str]:
@@ -116,9 +110,7 @@ def sink_as_json(sink: Any) -> Any:
 
 def _describe_module(module: Any) -> dict[str, Any]:
     settings = module._quiet
-    sink = (
-        -math.inf if has_builtin_sinks(module) else settings.sink
-    )  # A record says what the conversion adds.
+    sink = -math.inf if has_builtin_sinks(module) else settings.sink  # A record says what `convert` adds.
     entry = {"sink": sink_as_json(sink), "backend": str(settings.backend)}
     if learns_sink(module):
         sinks = next(x for x in module.sinks.modules() if isinstance(x, LearnedSinks))  # peft may wrap them.
@@ -183,13 +175,10 @@ _LOGIT = Field(
 ).or_null()
 _RECORD = {
     "format_version": integer(1, VERSION),
-    "modules": Field(
-        "an object that names a converted module",
-        lambda x: isinstance(x, dict) and any(entry is not None for entry in x.values()),
-    ),
+    "modules": Field("an object that names a converted module", lambda x: OBJECT.fits(x) and any(x.values())),
     "implementation": one_of(*_STOCK_IMPLEMENTATIONS).optional(),
     "absorbed": OBJECT.optional(),
-    "weights": Field("a file's name", lambda x: isinstance(x, str)).optional(),
+    "weights": TEXT.optional(),
 }
 _ENTRY = {
     "sink": Field("a number, null or a list of those", lambda x: _LOGIT.fits(x) or list_of(_LOGIT).fits(x)),
@@ -220,28 +209,24 @@ def read(record: Any) -> Record:
     return Record(version, entries, record.get("implementation"), record.get("absorbed"), frozen)
 
 
-def _read_entry(path: str, entry: Any, table: dict[str, Field]) -> Entry:
+def _read_entry(path: str, entry: Any, table: dict[str, Field]) -> Plan:
     if entry is None:
-        return Entry(Settings(left_out=True, by_where=True))
+        return Plan(Settings(left_out=True, by_where=True))
     sink, heads = fields.check(path, entry, table)["sink"], entry.get("learned_heads")
     if "softmax" in entry:
-        _check_softmax(f"{path}.softmax", entry["softmax"])
+        for index, call in enumerate(fields.check(f"{path}.softmax", entry["softmax"], _SOFTMAX)["calls"]):
+            fields.check(f"{path}.softmax.calls[{index}]", call, _call_table(call))
     if heads and isinstance(sink, list) and len(sink) != heads:
         raise fields.damaged(f"{path}.learned_heads", f"is {heads}, but its sink has {len(sink)} values")
     logits = [-math.inf if x is None else x for x in (sink if isinstance(sink, list) else [sink])]
     with torch.inference_mode(False):  # Autograd cannot save a tensor that was made in inference mode.
         values = torch.tensor(logits, dtype=torch.float64, device="cpu")
     sink = values if isinstance(sink, list) else values.item()
-    return Entry(Settings(sink, entry["backend"], softmax=entry.get("softmax")), heads)
-
-
-def _check_softmax(path: str, softmax: Any) -> None:
-    """`_convert/softmax_layout.py` explains the keys."""
-    for index, call in enumerate(fields.check(path, softmax, _SOFTMAX)["calls"]):
-        fields.check(f"{path}.calls[{index}]", call, _call_table(call))
+    return Plan(Settings(sink, entry["backend"], softmax=entry.get("softmax")), heads)
 
 
 def _call_table(call: dict[str, Any]) -> dict[str, Field]:
+    """`_convert/softmax_layout.py` explains the keys."""
     dim = Field("a dimension below ndim", lambda x: integer(0, call["ndim"] - 1).fits(x))
     parts = (dim, integer(1), one_of("whole", "inner", "outer"))
 
@@ -251,5 +236,4 @@ def _call_table(call: dict[str, Any]) -> dict[str, Field]:
 
     heads = Field("a list of layouts", lambda x: isinstance(x, list) and all(map(is_layout, x)))
     table = {"ndim": integer(1), "dim": dim, "attends": BOOLEAN, "heads": heads.or_null()}
-    site = Field("a string", lambda x: isinstance(x, str))
-    return {**table, "site": site.optional(), "product": BOOLEAN.optional()}  # These came with format 4.
+    return {**table, "site": TEXT.optional(), "product": BOOLEAN.optional()}  # These came with format 4.

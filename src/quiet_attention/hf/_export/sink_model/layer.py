@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ...._attention import quiet_attention
+from ...._backends import dispatch
 from ...._convert.auto_sink import observe_attention, sink_for_share
 from ...._core import events
 from ...._core.band import FULL
@@ -76,13 +76,9 @@ def sample_layers(absorbed: Any, rows: list[list[int]]) -> list[Sample]:
         sink = torch.as_tensor(call.sink).to(logits).expand(logits.shape[:3])
         weights = torch.cat([logits, sink[..., None]], 3).softmax(3)
         query, key, value = (x.float() for x in (call.query[:, :, queries], call.key, call.value))
-        sample = Sample(
-            Call(query, key, value, logits[:, :1, :, :keys] > -math.inf, -math.inf, FULL, call.scale),
-            is_real,
-            _real_queries(event.output[:, :, queries], is_real).float(),
-            _real_queries(weights[..., keys:], is_real),
-        )
-        samples.append(sample)
+        on_text = Call(query, key, value, logits[:, :1, :, :keys] > -math.inf, -math.inf, FULL, call.scale)
+        output = _real_queries(event.output[:, :, queries], is_real).float()
+        samples.append(Sample(on_text, is_real, output, _real_queries(weights[..., keys:], is_real)))
 
     observe_attention(absorbed.model, (ids,), {"use_cache": False}, keep)
     return samples
@@ -124,28 +120,21 @@ def fit_layer(attention: Any, stored: Any, samples: list[Sample], rotary: Rotary
     sinks = sink_for_share(torch.cat(lse).mean(0), outside.sum(1))
 
     def error(sample: Sample) -> Tensor:
-        query, key, value, mask, *_ = rotary.add_key_bias(sample.call, key_bias * rotary.is_fitted)
-        output = quiet_attention(
-            query, key, value - v0[:, None], mask, scale=sample.call.scale, enable_gqa=True, sink=sinks
-        )
+        call = rotary.add_key_bias(sample.call, key_bias * rotary.is_fitted)
+        output = dispatch(call._replace(value=call.value - v0[:, None], sink=sinks.view(1, -1, 1)), "auto")
         return (_real_queries(output, sample.is_real) + v0_of_head - sample.output).flatten(1) @ projection.T
 
     _minimize(lambda: torch.cat([error(x) for x in samples]).square().mean(), [key_bias, sinks])
-    return {
-        "sinks": sinks,
-        "k_proj.bias": key_bias.flatten(),
-        "v_proj.bias": -v0.flatten(),
-        "o_proj.bias": projection @ v0_of_head.flatten(),
-    }
+    for_values = {"v_proj.bias": -v0.flatten(), "o_proj.bias": projection @ v0_of_head.flatten()}
+    return {"sinks": sinks, "k_proj.bias": key_bias.flatten(), **for_values}
 
 
 def _minimize(loss: Callable[[], Tensor], variables: list[Tensor]) -> None:
     """Run L-BFGS in place. Its tolerances are absolute, so the loss is scaled to start at 1."""
     if not (start := loss()) > 0:
         return
-    optimizer = torch.optim.LBFGS(
-        [x.requires_grad_() for x in variables], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
-    )
+    variables = [x.requires_grad_() for x in variables]
+    optimizer = torch.optim.LBFGS(variables, max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimizer.zero_grad()

@@ -27,15 +27,6 @@ class SinkModelReport:
         largest_activation_before: The largest magnitude in any layer's output, for the model as it was
             before absorbing, when it computed its prefix.
         largest_activation_after: The same for the sink model.
-
-    Example:
-        >>> import torch, transformers
-        >>> from quiet_attention import hf
-        >>> sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
-        >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes))
-        >>> print(hf.to_sink_model(hf.absorb(model), [torch.randint(3, 99, (4, 80))])[1])
-        The sink model against the absorbed model, on 80 held-out tokens:
-          KL, first 64 tokens ...
     """
 
     tokens: int
@@ -49,31 +40,27 @@ class SinkModelReport:
 
     def __str__(self) -> str:
         change = self.perplexity_after / self.perplexity_before - 1
+        before, after = self.largest_activation_before, self.largest_activation_after
         lines = {
             f"KL, first {_FIRST_TOKENS} tokens": f"{self.kl_first:.4f}",
             "KL, later tokens": "no row is long enough" if self.kl_rest is None else f"{self.kl_rest:.4f}",
             "Perplexity": f"{self.perplexity_before:.2f} -> {self.perplexity_after:.2f} ({change:+.1%})",
-            "Largest activation": (
-                f"{self.largest_activation_before:,.1f} (with the prefix) -> "
-                f"{self.largest_activation_after:,.1f}"
-            ),
+            "Largest activation": f"{before:,.1f} (with the prefix) -> {after:,.1f}",
         }
         title = f"The sink model against the absorbed model, on {self.tokens:,} held-out tokens:"
         return "\n".join([title, *(f"  {name:<21}{value}" for name, value in lines.items())])
 
 
-def measure(
-    sink_model: Any, absorbed: Any, rows: list[tuple[list[int], int]], prefix_activation: float
-) -> SinkModelReport:
+def evaluate(sink_model: Any, absorbed: Any, rows: list[Any], prefix_activation: float) -> SinkModelReport:
     """Compare the models on each row from its given index on. `prefix_activation` is the prefix's largest."""
     divergences, losses, activations = [], [], []
     for ids, start in rows:
         row = torch.tensor(ids, device=absorbed.device)
-        (before, largest_before), (after, largest_after) = (_predict(x, row) for x in (absorbed, sink_model))
-        before, after, row = before[start:], after[start:], row[start:]
+        runs = [run_for_activations(model, row[None]) for model in (absorbed, sink_model)]
+        (before, after), row = (logits[0, start:].float().log_softmax(1) for logits, _ in runs), row[start:]
         divergences.append(F.kl_div(after, before, reduction="none", log_target=True).sum(1))
         losses.append(torch.stack([F.nll_loss(x[:-1], row[1:], reduction="none") for x in (before, after)]))
-        activations.append((largest_before, largest_after))
+        activations.append([largest.max().item() for _, largest in runs])
     later = torch.cat([x[_FIRST_TOKENS:] for x in divergences])
     perplexity_before, perplexity_after = torch.cat(losses, 1).mean(1).exp().tolist()
     return SinkModelReport(
@@ -86,12 +73,6 @@ def measure(
         largest_activation_before=max(prefix_activation, *(before for before, _ in activations)),
         largest_activation_after=max(after for _, after in activations),
     )
-
-
-def _predict(model: Any, row: Tensor) -> tuple[Tensor, float]:
-    """The log-probabilities, (L, vocabulary), and the largest activation."""
-    logits, largest = run_for_activations(model, row[None])
-    return logits[0].float().log_softmax(1), largest.max().item()
 
 
 def run_for_activations(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:

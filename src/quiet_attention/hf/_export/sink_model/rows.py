@@ -14,7 +14,7 @@ _HOLD_OUT_EVERY = 4
 _BY_CHANCE = 3  # This many tokens may repeat the beginning of another row by chance.
 
 
-class Rows(NamedTuple):
+class Split(NamedTuple):
     """Distinct rows, with no padding and no prefix."""
 
     fitted: list[list[int]]
@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     is_templated: bool  # Every text begins in the same way, as under a chat template.
 
 
-def read_rows(batches: Iterable[Any], record: Absorbed, vocab_size: int) -> Rows:
+def read_rows(batches: Iterable[Any], record: Absorbed, vocab_size: int) -> Split:
     texts = []
     for ids in itertools.islice(token_rows(batches, vocab_size), _MOST_ROWS):
         if (text := without_prefix(record, ids)[:_MOST_TOKENS]) and text not in texts:
@@ -52,7 +52,7 @@ def read_rows(batches: Iterable[Any], record: Absorbed, vocab_size: int) -> Rows
             f"batches must hold at least {_FEWEST_TOKENS} tokens in distinct rows, and two such rows within "
             f"{_MOST_TOKENS} tokens, got {_tokens(rows)} in {len(rows)}"
         )
-    return Rows([part for row in fitted for part in cut(row, _FITTED_LENGTH)], held_out, is_templated)
+    return Split([part for row in fitted for part in cut(row, _FITTED_LENGTH)], held_out, is_templated)
 
 
 def _hold_out(rows: list[list[int]]) -> tuple[list[list[int]], list[tuple[list[int], int]]]:
@@ -60,10 +60,8 @@ def _hold_out(rows: list[list[int]]) -> tuple[list[list[int]], list[tuple[list[i
     fitted: list[list[int]] = []
     held_out: list[list[int]] = []
     for index, row in enumerate(rows):
-        is_held_out = index % _HOLD_OUT_EVERY == 1 or 2 * _HOLD_OUT_EVERY * _tokens(held_out) < _tokens(
-            fitted
-        )
-        (held_out if is_held_out else fitted).append(row)
+        is_short = 2 * _HOLD_OUT_EVERY * _tokens(held_out) < _tokens(fitted)
+        (held_out if index % _HOLD_OUT_EVERY == 1 or is_short else fitted).append(row)
     # What a held-out row shares with a fitted one, such as a system prompt, would flatter the report.
     shared = (max(_shared_beginning([row, other]) for other in fitted) for row in held_out)
     starts = (count if count > _BY_CHANCE else 0 for count in shared)

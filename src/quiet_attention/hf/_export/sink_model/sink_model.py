@@ -8,10 +8,9 @@ from transformers import GraniteSWAForCausalLM, PreTrainedModel
 
 from ...._trace.model_state import full_precision
 from ..._absorb.stored import Absorbed, absorbed_of
-from .. import granite_swa as _granite_swa
-from .. import stock as _stock
+from .. import granite_swa, stock
 from .fit import fit
-from .report import SinkModelReport, measure, run_for_activations
+from .report import SinkModelReport, evaluate, run_for_activations
 from .rows import read_rows
 
 _RUINED_KL = 0.5
@@ -47,7 +46,7 @@ def to_sink_model(absorbed: PreTrainedModel, batches: Iterable[Any]) -> tuple[An
         >>> type(sink_model).__name__, report.kl_rest < 0.01
         ('GraniteSWAForCausalLM', True)
     """
-    _stock.check_is_model("absorbed", absorbed)
+    stock.check_is_model("absorbed", absorbed)
     if (record := absorbed_of(absorbed)) is None:
         raise ValueError(
             f"absorbed must be an absorbed model, got a {type(absorbed).__name__} that is not: "
@@ -63,7 +62,7 @@ def to_sink_model(absorbed: PreTrainedModel, batches: Iterable[Any]) -> tuple[An
         prefix = torch.tensor([record.prefix], device=absorbed.device)
         prefix_activation = run_for_activations(sink_model, prefix)[1].max().item()
         fit(sink_model, absorbed, rows.fitted, rows.is_templated)
-        report = measure(sink_model, absorbed, rows.held_out, prefix_activation)
+        report = evaluate(sink_model, absorbed, rows.held_out, prefix_activation)
     if not report.kl <= _RUINED_KL:
         raise ValueError(
             f"{type(absorbed).__name__} cannot become a sink model: the result is ruined, with a mean KL "
@@ -74,8 +73,8 @@ def to_sink_model(absorbed: PreTrainedModel, batches: Iterable[Any]) -> tuple[An
 
 def _unfitted(absorbed: Any, record: Absorbed) -> Any:
     """A `granite_swa` that computes what the model did before it was absorbed, but for the window."""
-    _granite_swa.check_family(absorbed)
-    _stock.check_weights_are_plain(absorbed)
+    granite_swa.check_family(absorbed)
+    stock.check_weights_are_plain(absorbed)
     # The report cannot be left to catch this. A model that has lost its instructions still predicts well.
     if record.given not in (1, None):
         raise ValueError(
@@ -83,15 +82,12 @@ def _unfitted(absorbed: Any, record: Absorbed) -> Any:
             "system prompt. Absorb one token, which absorb(model, batches=...) lengthens where that helps, "
             "and leave the rest in the text"
         )
-    config, weights = _granite_swa.rewrite(absorbed, biases=True, window=record.window)
+    config, weights = granite_swa.rewrite(absorbed, biases=True, window=record.window)
     # The sinks take the model's dtype, as they will on loading, so the report is of the model that is served.
-    copies = {
-        name: weight.to(absorbed.dtype if name.endswith(".sinks") else weight.dtype, copy=True)
-        for name, weight in weights.items()
-    }
+    copies = {name: x.to(absorbed.dtype) if ".sinks" in name else x.clone() for name, x in weights.items()}
     # A start token would bring the outliers back, so `export` writes a tokenizer that adds none.
     config["add_bos_token"] = False
-    sink_model = _stock.build(GraniteSWAForCausalLM, config, copies, absorbed)
+    sink_model = stock.build(GraniteSWAForCausalLM, config, copies, absorbed)
     sink_model.tie_weights()
     sink_model.name_or_path = sink_model.config.name_or_path = absorbed.name_or_path
     return sink_model.to(absorbed.device)

@@ -1,4 +1,4 @@
-"""Running statistics of one attention module: where its heads put their weight, and what holds the sinks."""
+"""The running statistics of `measure`: an attention module's sinks, and a layer's outliers."""
 
 from collections import Counter
 from typing import Any
@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from .._core.checks import accumulation_dtype
-from ._heads import Maps
+from ._heads import Maps, check_heads
+from ._tokens import Sequences
 
 SINK_THRESHOLD = 0.3  # This is from Gu et al., arXiv 2410.10781.
+OUTLIER_DEVIATIONS = 6.0  # This is from Bondarenko et al., arXiv 2306.12929.
 TIMES_EVEN_SHARE = 5  # Most queries give a sink token over this many times the weight 1 / keys.
 FEWEST_QUERIES = 4  # With fewer, a sink cannot be told from a token that the queries looked up.
 HEAD_FIGURES = ("first_token", "abstention", "sink_weight")
@@ -27,11 +29,7 @@ class HeadStatistics:
     def add(self, maps: Maps) -> None:
         queries = maps.real_queries.sum(1).cpu()
         received, votes = self._sum_over_queries(maps)
-        if self.sums is not None and self.sums.shape[1] != received.shape[1]:
-            raise ValueError(
-                "model must run one number of heads in each module, "
-                f"got {self.sums.shape[1]} and {received.shape[1]} in {self.name!r}"
-            )
+        check_heads(self.name, self.sums, received.shape[1])
         visible, real = maps.visible_keys.cpu(), maps.real_keys.cpu()
         for row, count in enumerate(queries.tolist()):
             if count:
@@ -72,12 +70,8 @@ class HeadStatistics:
         self.sequences += 1
 
         has_sink = on_sinks.sum(1) > SINK_THRESHOLD
-        self.counts.update(
-            all=len(weights),
-            first_token=int((weights[:, 0] > SINK_THRESHOLD).sum()),
-            anywhere=int(has_sink.sum()),
-            sink_tokens=int(is_sink[has_sink].sum()),
-        )
+        self.counts.update(all=len(weights), first_token=int((weights[:, 0] > SINK_THRESHOLD).sum()))
+        self.counts.update(anywhere=int(has_sink.sum()), sink_tokens=int(is_sink[has_sink].sum()))
         held = on_sinks[has_sink].sum(0)
         for position in held.nonzero().flatten().tolist():
             weight = held[position].item()
@@ -111,3 +105,54 @@ def sink_summary(modules: list[HeadStatistics]) -> dict[str, Any]:
         weights: Counter[Any] = sum((module.holders[key] for module in modules), Counter())
         summary[key] = [[holder, weight / total] for holder, weight in weights.most_common()]
     return summary
+
+
+class LayerStatistics:
+    def __init__(self) -> None:
+        self.sequences = 0
+        self.norm: str | None = None  # The layer ends in this norm, whose input is what is measured.
+        self.peak: dict[str, Any] = {"value": -1.0}
+        self.max_norm = self.kurtosis = 0.0
+        self.positions: Counter[int] = Counter()
+        self.channels: Counter[int] = Counter()
+        self.tokens: Counter[int] = Counter()
+
+    def add(self, batch: Sequences) -> None:
+        for index, real in enumerate(batch.real):
+            values = batch.values[index][real]
+            if values.numel():
+                self._add_sequence(values, None if batch.ids is None else batch.ids[index][real])
+
+    def _add_sequence(self, values: Tensor, ids: Tensor | None) -> None:
+        values = values.to(torch.float32 if values.is_mps else torch.float64)
+        squares = (values - values.mean()).square()
+        squares = squares / squares.mean()
+        self.sequences += 1
+        position, channel = divmod(int(values.abs().argmax()), values.shape[1])
+        largest = values[position, channel].abs().item()
+        self.max_norm += largest
+        if not largest <= self.peak["value"]:
+            token = None if ids is None else int(ids[position])
+            self.peak = {"value": largest, "position": position, "channel": channel, "token": token}
+        self.kurtosis += squares.square().mean().item()
+        positions, channels = torch.nonzero(squares > OUTLIER_DEVIATIONS**2, as_tuple=True)
+        self.positions.update(positions.tolist())
+        self.channels.update(channels.tolist())
+        if ids is not None:
+            self.tokens.update(ids[positions].tolist())
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "input_of": self.norm,
+            "max_norm": self.max_norm / self.sequences,
+            "kurtosis": self.kurtosis / self.sequences,
+            "peak": self.peak,
+            "outliers": self.positions.total(),
+            "outlier_positions": _ranked(self.positions),
+            "outlier_channels": _ranked(self.channels),
+            "outlier_tokens": _ranked(self.tokens),
+        }
+
+
+def _ranked(counts: Counter[int]) -> list[list[int]]:
+    return [list(pair) for pair in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))]
