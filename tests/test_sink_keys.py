@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quiet_attention import QuietAttention, quiet_attention, quiet_varlen_attention
-from quiet_attention._attention import prepare_and_dispatch
+from quiet_attention._backends import attend
 from quiet_attention._core.call import SinkKeys
-from quiet_attention._core.options import Options
+from quiet_attention._core.options import Options, RawCall
 from tests.support import oracle
 from tests.support.oracle import (
     BACKENDS,
@@ -106,7 +106,7 @@ def test_they_can_have_a_query_of_their_own(backend, queries, keys):
 
     def run(q, k, v, sink, sink_key, sink_value, sink_query, query_offset, **options):
         sink_keys = SinkKeys(sink_key, sink_value, sink_query)
-        return prepare_and_dispatch(q, k, v, None, sink, Options(**options), query_offset, sink_keys)
+        return attend(RawCall(q, k, v, None, sink, Options(**options), query_offset, sink_keys))
 
     assert_matches(run, *inputs, backend=backend, **own, **options)
 
@@ -129,7 +129,7 @@ def test_they_can_have_a_mask_of_their_own(backend, queries, keys, padded, sink)
     def run(q, k, v, sink, sink_key, sink_value):
         options = Options(window=window, enable_gqa=True, backend=backend)
         sink_keys = SinkKeys(sink_key, sink_value, mask=visible)
-        return prepare_and_dispatch(q, k, v, padding if padded else None, sink, options, offset, sink_keys)
+        return attend(RawCall(q, k, v, padding if padded else None, sink, options, offset, sink_keys))
 
     def concatenated(q, k, v, sink, sink_key, sink_value):
         band = torch.ones(queries, keys, dtype=torch.bool)

@@ -1,6 +1,6 @@
 """The tests of the CUDA route. Each takes a `Card`: the real kernels, or their CPU stand-ins.
 
-They need no pytest, so that `examples/gpu_report.py` can run them on a machine with nothing but torch.
+They need no pytest, so that `benchmarks/gpu_report.py` can run them on a machine with nothing but torch.
 """
 
 import itertools

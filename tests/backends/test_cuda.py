@@ -52,7 +52,7 @@ def test_adapters_fit_the_real_operators_on_meta_tensors(name):
     call = Call(q, k, v, mask, torch.empty(1, 4, 1, device="meta"), FULL, 0.5, 0.1, None, packing)
     output, _, lse, state = rescale.forward(registry.KERNELS[name], call, True)
     dq, dk, dv, _, dsink, *_ = rescale.backward(
-        registry.KERNELS[name], call, output, output, lse, state, False, True
+        registry.KERNELS[name], call, output, (output, lse, *state), False, True
     )
     assert [x.shape for x in (output, dq, dk, dv)] == [x.shape for x in (q, q, k, v)]
     assert lse.shape == dsink.shape[:3] == (1, 4, 9) and lse.dtype == torch.float32

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from quiet_attention import convert, quiet_attention, verify
-from quiet_attention._convert.apply import Entry, Integration, apply
+from quiet_attention._convert.apply import Integration, Plan, apply
 from quiet_attention._sinks import Settings
 from tests.support import oracle
 from tests.support.blocks import Attention
@@ -214,7 +214,7 @@ def test_a_description_in_json_rebuilds_the_conversion():
     stored = json.dumps(model[0]._quiet.softmax)
     rebuilt = Routed().double()
     rebuilt.load_state_dict(twin[0].state_dict())
-    apply(rebuilt, {rebuilt: Entry(Settings(SINKS, softmax=json.loads(stored)))}, Integration())
+    apply(rebuilt, {rebuilt: Plan(Settings(SINKS, softmax=json.loads(stored)))}, Integration())
     assert_near(rebuilt(x), twin(x))
 
 

@@ -167,7 +167,7 @@ def test_a_dispatch_mode_sees_operators_with_their_argument_names():
     seen = []
 
     class Mode(compat.DispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def run(self, func, args, kwargs):
             seen.append((compat.argument_names(func), compat.leaves((args, {"more": [kwargs]}))))
             return func(*args, **(kwargs or {}))
 
@@ -177,11 +177,8 @@ def test_a_dispatch_mode_sees_operators_with_their_argument_names():
     assert seen == [(["self", "other", "alpha"], [x, x, 3])]
 
 
-def test_a_modules_buffers_and_hooks_can_be_edited():
+def test_a_hook_is_removed_without_its_handle():
     module, x = torch.nn.Identity(), torch.ones(1)
-    module.register_buffer("table", None)
-    compat.own_buffers(module)["table"] = x
-    assert module.table is x
     hooks = [lambda module, args: args[0] + 1, lambda module, args: args[0] * 5]
     for hook in hooks:
         module.register_forward_pre_hook(hook)

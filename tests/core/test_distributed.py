@@ -218,7 +218,7 @@ test_on_four_processes = pytest.mark.manual(
 
 
 @pytest.mark.manual
-def test_the_torchrun_example_trains_as_one_process_does(monkeypatch):
+def test_the_torchrun_example_trains_as_one_process_does():
     examples = Path(__file__).parents[2] / "examples"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     done = subprocess.run(
@@ -229,7 +229,6 @@ def test_the_torchrun_example_trains_as_one_process_does(monkeypatch):
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    monkeypatch.syspath_prepend(examples)
     example = importlib.import_module("train_fsdp")
     model = example.build()
     first, *_, last = example.train(model, 5)

@@ -1,4 +1,4 @@
-"""examples/deploy.py, examples/absorb.py and their helpers, in the real ONNX Runtime."""
+"""examples/deploy.py, benchmarks/absorb.py and their helpers, in the real ONNX Runtime."""
 
 import collections
 import copy

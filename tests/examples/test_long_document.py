@@ -80,5 +80,5 @@ def test_the_real_model_finds_what_it_finds_on_eager():
 def test_the_script_finds_every_name_in_32000_tokens(tmp_path):
     (tmp_path / "letter.txt").write_text(letter(28), "utf-8-sig", newline="\r\n")
     assert len(T.AutoTokenizer.from_pretrained(SCRIPT["MODEL"])(letter(28)).input_ids) > 32_000
-    printed = run("long_document.py", tmp_path / "letter.txt")
+    printed = run("examples/long_document.py", tmp_path / "letter.txt")
     assert [x for i, x in enumerate(NAMES) if f"line {i + 1}: private_person {x!r}" not in printed] == []

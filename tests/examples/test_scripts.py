@@ -10,27 +10,11 @@ from tests.support.scripts import run
 
 @pytest.mark.slow
 def test_quickstart():
-    output = run("quickstart.py", "--steps", "30")
+    output = run("examples/quickstart.py", "--steps", "30")
     first, last = map(float, re.findall(r"loss (\S+)", output))
     shares = [float(share) for share in re.findall(r"(\S+)%", output)]
     assert last < first - 1 and output.count("fused") == 2
     assert len(shares) == 8 and all(0 < share < 100 for share in shares)
-
-
-@pytest.mark.manual
-def test_the_gpu_report_holds_the_tests_and_the_benchmark(tmp_path):
-    options = ["--device", "cpu", "--tests", "odd_layouts", "--groups", "packed", "--seconds", "0"]
-    run("gpu_report.py", *options, "--out", tmp_path / "report.md")
-    report = (tmp_path / "report.md").read_text()
-    memory = float(report.splitlines()[-1].split("|")[-2])
-    assert "CPU stand-ins" in report and "3 passed, 0 failed" in report and 0 < memory < 0.5
-
-
-@pytest.mark.manual
-def test_sweep():
-    output = run("sweep_architectures.py", "llama", "bloom", "mamba", "mimo_v2_flash")
-    assert "mimo_v2_flash: exact" in output  # its eager attention subtracts the largest score
-    assert "llama: exact" in output and "bloom: exact by its example" in output and "mamba: refused" in output
 
 
 @pytest.mark.pretrained
@@ -40,7 +24,7 @@ def test_finetune(tmp_path):
         pytest.importorskip("transformers").AutoModel.from_pretrained("distilbert/distilgpt2")
     except OSError as error:
         pytest.skip(f"distilgpt2 could not be downloaded: {error}")
-    output = run("finetune.py", "--steps", "1", "--out", str(tmp_path))
+    output = run("examples/finetune.py", "--steps", "1", "--out", str(tmp_path))
     stock, _, started, _ = map(float, re.findall(r"perplexity.*: (\S+)", output))
     assert started == pytest.approx(stock, rel=1e-3)
     assert output.count("(12 values)") == 12 and " to " in output
@@ -61,7 +45,7 @@ def test_the_trainer_callback_logs_beside_the_loss(tmp_path):
 
 @pytest.mark.slow
 def test_the_gpt_trains():
-    output = run("gpt.py", "--steps", "30")
+    output = run("examples/gpt.py", "--steps", "30")
     first, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < first - 1 and "greedy: 'The value of " in output and "4 beams: 'The value of " in output
 

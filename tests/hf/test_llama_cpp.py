@@ -13,7 +13,7 @@ import quiet_attention as qa
 from tests.support import served
 from tests.support.exported import FAMILIES, NOT_FOR_LLAMA_CPP, SINKS, sentencepiece_tokenizer, stock
 from tests.support.hf_models import with_extra_logit
-from tests.support.scripts import EXAMPLES, run
+from tests.support.scripts import run
 
 pytestmark = [
     pytest.mark.manual,
@@ -22,13 +22,12 @@ pytestmark = [
 
 
 @pytest.fixture
-def llama_cpp(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
+def llama_cpp():
     return importlib.import_module("helpers.llama_cpp")
 
 
 def test_smollm2_with_trained_sinks(tmp_path):
-    output = run("export_model.py", "--out", tmp_path, "--llama-cpp", os.environ["LLAMA_CPP"])
+    output = run("examples/export_model.py", "--out", tmp_path, "--llama-cpp", os.environ["LLAMA_CPP"])
     before, quiet, *exports = re.findall(r"\| (\d+\.\d+) +\| (.*\S) +\|", output)
     assert len(exports) == 2 and float(before[0]) != pytest.approx(float(quiet[0]), rel=0.01)
     for perplexity, words in exports:

@@ -2,11 +2,9 @@
 
 import pickle
 import random
-import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +24,7 @@ from tests.support import right_kernels as right
 from tests.support import wrong_kernels as wrong
 
 attention, softmax1 = right.extra_column, right.SOFTMAX1["shifted"]
-# These are most of a run's time, and tests/testing/test_power.py is about them.
+# These are most of a run's time, and tests/testing/test_mutants.py is about them.
 LONG = ["*-tiled-*", "*-with-*", "*-sinks"]
 check = partial(check_attention, dtypes=[torch.float32], skip=LONG)
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -289,18 +287,6 @@ def test_drawn_cases_keep_to_their_options(case):
     assert case.arguments.keys() <= {"query", "key", "value", "window"}
     assert case.arguments["value"].shape[-1] == 8
     assert case.grad_output is None
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_of_a_right_kernel_pass(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "conformance.md").read_text(encoding="utf-8")
-    names = {"__name__": "page"}
-    for code in re.findall(r"```python\n(.*?)```", page, re.S)[1:]:  # The first one is wrong on purpose.
-        exec(code, names)
-    assert "cases passed" in capsys.readouterr().out
-    _, listed = names["test_listed"].pytestmark[0].args
-    names["test_listed"](listed[0])
-    names["test_drawn"]()
 
 
 @pytest.mark.slow

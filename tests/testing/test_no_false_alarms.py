@@ -8,7 +8,7 @@ from hypothesis import given, settings
 import quiet_attention as qa
 from quiet_attention.testing import check_attention, check_case, check_softmax1, strategies
 from quiet_attention.testing._builders import AttentionBuilder
-from quiet_attention.testing._options import Options
+from quiet_attention.testing._options import CaseOptions
 from tests.support import right_kernels as right
 
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
@@ -66,7 +66,7 @@ def test_any_head_size_passes(head_dim):
 
 
 def test_the_stock_kernels_half_precision_sums_over_query_blocks_and_groups_pass():
-    build = AttentionBuilder("bfloat16", Options("attention"))
+    build = AttentionBuilder("bfloat16", CaseOptions("attention"))
     case = build.random("many-queries", 129, 33, heads=16, kv_heads=1, spread=30, width=20)
     check_case(partial(qa.quiet_attention, backend="fused"), case)
 

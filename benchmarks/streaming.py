@@ -1,8 +1,8 @@
 """Perplexity under a rolling cache that keeps the first 0, 1 or 4 tokens, as StreamingLLM does.
 
-    python examples/streaming.py --models runs/ab-text-normal        # what ab.py --task text saved
-    python examples/streaming.py --pretrained HuggingFaceTB/SmolLM2-135M
-    python examples/streaming.py --pretrained HuggingFaceTB/SmolLM2-135M --endless 100000
+    python benchmarks/streaming.py --models runs/ab-text-normal        # what ab.py --task text saved
+    python benchmarks/streaming.py --pretrained HuggingFaceTB/SmolLM2-135M
+    python benchmarks/streaming.py --pretrained HuggingFaceTB/SmolLM2-135M --endless 100000
 
 If softmax1 frees a model from its first token, keeping none should cost it nothing. Kept tokens count
 towards the cache, positions count within the cache, and only tokens after it has filled are scored.

@@ -1,10 +1,10 @@
-"""Run the conformance kit on real implementations, and print the table in docs/conformance.md.
+"""Run the conformance kit on real implementations, and print the table in benchmarks/README.md.
 
 The third-party packages are not dependencies of this project. Put them in a folder of their own:
 
     pip install ".[test]"
     pip install --no-deps --target peers softmax-one flash-attention-softmax-n einops gpt-oss==0.0.9 triton
-    PYTHONPATH=peers python examples/check_implementations.py [--verbose] [--ggml LLAMA_CPP/lib]
+    PYTHONPATH=peers python benchmarks/check_implementations.py [--verbose] [--ggml LLAMA_CPP/lib]
 
 An implementation that cannot be imported is listed as such.
 """

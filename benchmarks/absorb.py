@@ -1,6 +1,6 @@
 """Whether absorbing helps a model in int8, against the alternatives, on ONNX Runtime's CPU kernels.
 
-    python examples/absorb.py HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmarks/absorb.py HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each row is measured for the stock model and for the absorbed one. Both are given what a user would give:
 a prompt, in the chat template if there is one, and a reply, whose tokens are scored. Each result is saved as

@@ -1,9 +1,9 @@
 """Time and memory against stock PyTorch, as ratios of interleaved runs.
 
-    python examples/benchmark.py                       # every group
-    python examples/benchmark.py window decode         # some of them
-    python examples/benchmark.py --device cuda
-    python examples/benchmark.py lengths --plot time.png
+    python benchmarks/benchmark.py                       # every group
+    python benchmarks/benchmark.py window decode         # some of them
+    python benchmarks/benchmark.py --device cuda
+    python benchmarks/benchmark.py lengths --plot time.png
 
 Each pair runs both sides back to back, in alternating order. A row gives the median ratio of the
 pairs and their quartiles.

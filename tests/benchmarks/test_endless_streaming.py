@@ -1,10 +1,9 @@
-"""The endless mode of examples/streaming.py."""
+"""The endless mode of benchmarks/streaming.py."""
 
 import copy
 import importlib
 import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,12 +15,6 @@ from tests.support.oracle import assert_near
 pytest.importorskip("matplotlib")
 pytest.importorskip("psutil")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    return importlib.import_module
 
 
 def save(model, folder):
@@ -39,8 +32,12 @@ def save(model, folder):
 
 
 @torch.no_grad()
-def test_streaming_llm_in_chunks_and_absorbing_equal_a_rolling_cache(example):
-    streaming, (stock, model), ids = example("streaming"), pair("llama", window=7), text(1, 30)
+def test_streaming_llm_in_chunks_and_absorbing_equal_a_rolling_cache():
+    streaming, (stock, model), ids = (
+        importlib.import_module("streaming"),
+        pair("llama", window=7),
+        text(1, 30),
+    )
     whole = torch.cat([torch.tensor([[START]]), ids], 1)
     for keep in (4, 1):
         expected = streaming.pretrained_logits(stock)(
@@ -54,10 +51,12 @@ def test_streaming_llm_in_chunks_and_absorbing_equal_a_rolling_cache(example):
 
 
 @pytest.mark.slow
-def test_the_endless_stream(example, tmp_path, monkeypatch):
-    monkeypatch.setattr(example("helpers.endless"), "CHUNK", 4)
+def test_the_endless_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("helpers.endless"), "CHUNK", 4)
     flags = save(build("llama", bos_token_id=START, num_hidden_layers=1), tmp_path)
-    example("streaming").main(["--pretrained", *flags, "--endless", "32", "--cache", "5", "--every", "2"])
+    importlib.import_module("streaming").main(
+        ["--pretrained", *flags, "--endless", "32", "--cache", "5", "--every", "2"]
+    )
     steps = json.loads((tmp_path / "endless.json").read_text())["steps"]
     assert [step["read"] for step in steps] == [12, 16, 28, 32]
     assert len({step["cache MB"] for step in steps}) == 1

@@ -1,7 +1,6 @@
 import json
 import math
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -152,10 +151,3 @@ def test_the_ab_refuses_a_text_that_it_cannot_use(tmp_path, content, message):
     (tmp_path / "text.txt").write_text(content)
     with pytest.raises(SystemExit, match=message):
         ab.main(["--text", str(tmp_path / "text.txt"), "--out", str(tmp_path)])
-
-
-def test_the_manuals_example_runs(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "diagnostics.md").read_text(encoding="utf-8")
-    exec("".join(part.split("```")[0] for part in page.split("```python\n")[1:]), {})
-    shown = capsys.readouterr().out
-    assert "beyond batch noise" in shown and shown.count("'layers.1.self_attn/3': 0.0") == 4

@@ -1,6 +1,6 @@
 """Draw a head that dumps its attention on the first token beside one that abstains.
 
-    python examples/sink_picture.py
+    python benchmarks/sink_picture.py
 
 It trains two one-head models on the backcopy task, exactly as ab.py does, and shows both the same sequence.
 """

@@ -1,9 +1,9 @@
 """Train the same small model with six kinds of attention, on paired seeds, and compare them.
 
-    python examples/ab.py                              # the backcopy task
-    python examples/ab.py --init torch                 # from PyTorch's default initialisation
-    python examples/ab.py --task text --text book.txt  # a byte-level language model
-    torchrun --nproc-per-node 8 examples/ab.py --task text --text corpus.txt --device cuda --bfloat16 \\
+    python benchmarks/ab.py                              # the backcopy task
+    python benchmarks/ab.py --init torch                 # from PyTorch's default initialisation
+    python benchmarks/ab.py --task text --text book.txt  # a byte-level language model
+    torchrun --nproc-per-node 8 benchmarks/ab.py --task text --text corpus.txt --device cuda --bfloat16 \\
         --layers 12 --heads 12 --width 768 --length 512 --batch 256 --steps 50000 --lr 6e-4
 
 For one seed every variant gets the same batches and the same initial weights. Each model and its

@@ -1,6 +1,6 @@
 """Run the CUDA tests and the benchmark, and write one Markdown report to paste into a bug report.
 
-    python examples/gpu_report.py
+    python benchmarks/gpu_report.py
 
 It runs from a bare checkout. It needs torch and numpy, installs nothing and downloads nothing.
 """
@@ -67,7 +67,7 @@ def tests(device, words):
 def benchmark(device, group, seconds):
     """A group's table, and whether it finished. Each has its own process, so that a crash loses no other."""
     print(f"benchmark: {group}", file=sys.stderr, flush=True)
-    script = [sys.executable, ROOT / "examples" / "benchmark.py", group, "--device", device]
+    script = [sys.executable, ROOT / "benchmarks" / "benchmark.py", group, "--device", device]
     run = subprocess.run(
         [*script, "--seconds", str(seconds), "--pairs", "11" if seconds else "2"],
         capture_output=True,

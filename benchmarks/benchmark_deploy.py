@@ -1,6 +1,6 @@
 """Times a decode step of the graph that deploy.py ships, against the stock model's best graph.
 
-    python examples/benchmark_deploy.py HuggingFaceTB/SmolLM2-135M
+    python benchmarks/benchmark_deploy.py HuggingFaceTB/SmolLM2-135M
 
 The stock graph is the decode step of transformers' `export_for_generation`, with `ort_fusions="cpu"`. In
 int8 it has static scales, and none of the smoothing and rotation that the deployed graph pays for.

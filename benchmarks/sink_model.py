@@ -1,7 +1,7 @@
 """Turn a pretrained model into a sink model, and measure what that costs and what it gains.
 
-    python examples/sink_model.py --parts fidelity
-    python examples/sink_model.py --model HuggingFaceTB/SmolLM2-135M-Instruct --parts fidelity --chats
+    python benchmarks/sink_model.py --parts fidelity
+    python benchmarks/sink_model.py --model HuggingFaceTB/SmolLM2-135M-Instruct --parts fidelity --chats
 
 The first half of the text fits, calibrates and trains, and the second half is scored. A paragraph that
 comes again is left out. The stock model reads the prefix of `hf.absorb` first, and the sink model does not.

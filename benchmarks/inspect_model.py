@@ -1,7 +1,7 @@
 """Show a pretrained language model's attention sinks and outliers, and what W8A8 does to it.
 
-    python examples/inspect_model.py openai-community/gpt2
-    python examples/inspect_model.py HuggingFaceTB/SmolLM2-135M --text book.txt
+    python benchmarks/inspect_model.py openai-community/gpt2
+    python benchmarks/inspect_model.py HuggingFaceTB/SmolLM2-135M --text book.txt
 
 Each sequence is led by the start token. Every second one calibrates the quantizer. The others are
 measured and scored. Nothing is random.

@@ -1,4 +1,4 @@
-"""The right value for each way that softmax1 and sinks have gone wrong elsewhere.
+"""Values that can be worked out by hand, on every back end.
 
 Unless a test says otherwise: one key, logit 0, value 1, sink 0 and scale 1.
 """

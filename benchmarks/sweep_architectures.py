@@ -1,9 +1,9 @@
 """Convert every causal and masked language model of transformers that builds from a tiny config.
 
-    python examples/sweep_architectures.py            # all of them
-    python examples/sweep_architectures.py llama bert   # some
-    python examples/sweep_architectures.py --absorb     # hf.absorb, against the stock model
-    python examples/sweep_architectures.py --fused-sinks  # attn_implementation="fused_sinks", against eager
+    python benchmarks/sweep_architectures.py            # all of them
+    python benchmarks/sweep_architectures.py llama bert   # some
+    python benchmarks/sweep_architectures.py --absorb     # hf.absorb, against the stock model
+    python benchmarks/sweep_architectures.py --fused-sinks  # attn_implementation="fused_sinks", against eager
 
 Each is converted with an example. It is exact when, with and without padding, sink=-inf gives the stock
 eager model's logits, sink=0 gives those of an extra-logit softmax, `verify` passes with learned sinks,

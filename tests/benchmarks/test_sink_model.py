@@ -1,4 +1,4 @@
-"""examples/sink_model.py, and the flags and output of export_model.py and streaming.py."""
+"""benchmarks/sink_model.py, and the flags and output of export_model.py and streaming.py."""
 
 import argparse
 import copy

@@ -1,7 +1,6 @@
-"""After `convert`, every attention is quiet or left out, or the call has raised."""
+"""`convert` finds attention wherever a block keeps it: in a method, a helper, a child or another kernel."""
 
 import functools
-import math
 import pickle
 import sys
 
@@ -16,51 +15,10 @@ from quiet_attention import LearnedSinks, apply_sink, convert, quiet_attention, 
 from tests.support import oracle
 from tests.support.modules import compiled, encoder, sample, state_of, zero_key_twin
 from tests.support.oracle import assert_near
-from tests.support.written import Written, stack
+from tests.support.projected import Plain, Projected, module_with, sdpa
+from tests.support.written import Written
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested.tensor|flex_attention called)")
-sdpa = F.scaled_dot_product_attention
-
-
-class MatMul(nn.Module):
-    def forward(self, a, b):
-        return a @ b
-
-
-class Applies(nn.Linear):
-    def forward(self, function, x):
-        return function(x, x, F.linear(x, self.weight))
-
-
-class Projected(nn.Module):
-    num_heads = 2
-
-    def __init__(self):
-        super().__init__()
-        self.qkv, self.gate = nn.Linear(8, 24).double(), nn.Linear(8, 5).double()
-        self.table, self.normalise = nn.Parameter(torch.randn(8, 5).double()), nn.Softmax(-1)
-        self.act, self.product, self.talk = functools.partial(F.softmax, dim=-1), MatMul(), nn.Conv2d(2, 2, 1)
-        self.implementation, self.applies = "helper", Applies(8, 8).double()
-        self.register_buffer("key_cache", torch.randn(2, 2, 5, 4).double())
-
-    def heads(self, x):
-        return self.qkv(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
-
-    def forward(self, x):
-        return x
-
-
-def module_with(name="Mixer", **methods):
-    return type(name, (Projected,), methods)()
-
-
-class Plain(Projected):
-    def forward(self, x):
-        return sdpa(*self.heads(x))
-
-    def step(self, x):
-        q, k, v = self.heads(x)
-        return F.scaled_dot_product_attention(q[:, :, -1:], k, v)
 
 
 def test_a_block_that_calls_sdpa_needs_no_example():
@@ -148,7 +106,7 @@ def chooses(self, x):
 
 
 def imports(self, x):
-    from tests.convert.test_nothing_left_behind import helper
+    from tests.convert.test_finding_attention import helper
 
     return helper(*self.heads(x))
 
@@ -333,91 +291,6 @@ def test_a_block_may_go_over_to_quiet_or_written_out_attention(kernel):
     block = module_with(forward=lambda self, x, fast: (sdpa if fast else kernel)(*self.heads(x).float()))
     x = sample()
     assert_near(convert(block, example=(x, True))(x, False), oracle.attention(*block.heads(x)))
-
-
-class Biased(Projected):
-    def __init__(self, origin, fused):
-        super().__init__()
-        self.origin, self.fused = origin, fused
-
-    def bias(self, length):
-        keys = torch.arange(length, dtype=torch.float64)
-        origin = {"last": length - 1, "first": 0, "query": keys[:, None]}[self.origin]
-        bias = torch.tensor([0.5, 0.01]).view(2, 1, 1) * (keys - origin)
-        return bias + torch.full((length, length), -math.inf).triu(1)
-
-    def forward(self, x):
-        (q, k, v), bias = self.heads(x), self.bias(x.shape[1])
-        return sdpa(q, k, v, bias) if self.fused else (q @ k.mT / 2 + bias).softmax(-1) @ v
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_causal_bias_must_be_measured_from_the_query(fused):
-    x = sample()
-    for origin in ("last", "first"):
-        model = stack(Biased(origin, fused))
-        before = state_of(model)
-        with pytest.raises(ValueError, match=r"Biased.*position bias.*from each query"):
-            convert(model, example=x)
-        assert state_of(model) == before
-    block = convert(Biased("query", fused), example=x)
-    assert_near(block(x), oracle.attention(*block.heads(x), block.bias(5)))
-
-
-def test_with_no_example_the_bias_is_judged_at_the_first_call():
-    block = convert(Biased("last", True), blocks=(Biased,))
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="position bias"):
-            block(sample())
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda bias: F.pad(bias, (0, 3), value=-math.inf),  # A static cache has room for more keys.
-        lambda bias: F.pad(bias, (2, 0)),  # Every query sees some keys from a memory.
-        lambda bias: torch.cat([bias[:, 1:2], bias[:, 1:]], 1),  # The first two tokens see each other.
-        lambda bias: bias[:1] - 1000,  # The bias was made for a much longer sequence.
-    ],
-    ids=["static cache", "memory", "prefix", "sliced"],
-)
-def test_the_bias_is_judged_wherever_the_keys_stand(edit):
-    def forward(self, x, origin):
-        bias = edit(Biased(origin, True).bias(5))
-        q, k, v = self.heads(x)
-        return sdpa(q, *(F.pad(y, (0, 0, 0, bias.shape[-1] - 5)) for y in (k, v)), bias)
-
-    x = sample()
-    assert len(verify(convert(module_with(forward=forward), example=(x, "query")), x, "query")) == 1
-    with pytest.raises(ValueError, match="position bias"):
-        convert(module_with(forward=forward), example=(x, "last"))
-
-
-def test_the_bias_of_a_stock_module_is_judged_too():
-    x, masks = sample(), {name: Biased(name, True).bias(5).repeat(2, 1, 1) for name in ("last", "query")}
-    model = convert(encoder())
-    with pytest.raises(RuntimeError, match="position bias"):
-        model(x, masks["last"])
-    assert_near(
-        model(x, masks["query"]), zero_key_twin(revert(pickle.loads(pickle.dumps(model))))(x, masks["query"])
-    )
-
-
-@pytest.mark.parametrize("run", [lambda x: x, pytest.param(compiled, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["block", "2-D mask"])
-def test_the_first_bias_is_judged_in_compiled_code_and_in_a_mask_for_all_heads(kind, run):
-    x, masks = sample(), {name: Biased(name, True).bias(5)[0] for name in ("last", "query")}
-    if kind == "block":
-        model = convert(module_with(forward=lambda self, x, mask, is_causal: sdpa(*self.heads(x), mask)))
-        expected = oracle.attention(*model.heads(x), masks["query"])
-    else:
-        stock = encoder()
-        expected, model = zero_key_twin(stock)(x, masks["query"]), convert(stock)
-    model = run(model)
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="position bias"):
-            model(x, masks["last"], is_causal=False)
-    assert_near([model(x, masks["query"], is_causal=False) for _ in range(2)], [expected] * 2)
 
 
 def test_a_generator_is_quiet():
