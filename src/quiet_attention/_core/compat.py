@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.attention
-from torch import Tensor, compiler, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch._C import (  # Every call reads these, and importing them saves the attribute look-ups.
     _are_functorch_transforms_active,
     _get_flash_sdp_enabled,
@@ -22,7 +22,7 @@ from torch._C import (  # Every call reads these, and importing them saves the a
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CPU = torch.device("cpu")
@@ -42,8 +42,7 @@ map_only = torch.utils._pytree.tree_map_only  # It maps the leaves of one type, 
 
 def eager_modes() -> tuple[Any, ...] | None:
     """Whether gradients, autocast and flash attention are on. None under a tracer or a transform."""
-    is_traced = is_dynamo_compiling() or compiler._is_compiling_flag or _is_tracing()
-    if is_traced or _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_compiling() or _is_tracing() or transforming() or forward_ad._current_level >= 0:
         return None
     return is_grad_enabled(), _is_any_autocast_enabled(), _get_flash_sdp_enabled()
 
@@ -99,7 +98,7 @@ def true_without_guard(condition: Any) -> bool:
 
 def tracing() -> bool:
     """Whether a graph is being compiled or exported, so that the code cannot branch on tensors' values."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_compiling() or torch.jit.is_tracing()
 
 
 def capturing(device: torch.device) -> bool:
@@ -153,7 +152,7 @@ def needs_grad(value: object) -> bool:
     """Whether autograd records this tensor. Under `vmap`, `requires_grad` is False even when it does."""
     if not isinstance(value, Tensor) or not torch.is_grad_enabled():
         return False
-    if transforming() and not torch.compiler.is_compiling():
+    if transforming() and not is_compiling():
         while not value.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(value):
             value = torch._C._functorch.get_unwrapped(value)
     return value.requires_grad
@@ -164,7 +163,7 @@ def checkpoint_scope() -> tuple[object, ...]:
 
     A compiled checkpoint replays its graph and runs no Python again, so there the value is always empty.
     """
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return ()
     reentrant = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
@@ -173,7 +172,7 @@ def checkpoint_scope() -> tuple[object, ...]:
 
 def self_contained(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function that undoes its own side effects, which a compiled checkpoint would refuse."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
     return function(*args)
 
