@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from quiet_attention import KVCache, QuietAttention, quiet_attention
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.modules import by_oracle, compiled, randomised
 from tests.support.oracle import assert_near
 
@@ -411,7 +411,7 @@ def test_misuse_is_refused_and_leaves_the_cache_as_it_was():
         ),
         (lambda: step(module, token, {}), TypeError, "cache must be a KVCache or None, got dict"),
         (
-            lambda: torch.jit.trace(lambda x: step(module, x, cache), token),
+            lambda: torchscript.trace(lambda x: step(module, x, cache), token),
             ValueError,
             "cannot record a cache",
         ),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from quiet_attention import QuietAttention, Softmax1, convert
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.modules import by_oracle, encoder, randomised, swapped, zero_key_twin
 from tests.support.oracle import CPU_KERNEL, Operations, assert_near
 
@@ -185,7 +185,7 @@ def test_with_fewer_queries_than_keys_the_mask_decides(rows, need_weights):
 def test_a_trace_of_the_full_pass_lets_the_mask_decide_too(need_weights):
     module = randomised(QuietAttention(8, 2, batch_first=True)).requires_grad_(False)
     x, mask = torch.randn(2, 6, 8).double(), torch.ones(6, 6).triu(1).bool()
-    traced = torch.jit.trace(
+    traced = torchscript.trace(
         lambda query, x, mask: module(query, x, x, None, need_weights, mask, is_causal=True)[0],
         (x.clone(), x, mask),
         check_trace=False,
@@ -240,7 +240,7 @@ def test_a_traced_encoder_serves_other_padding():
         return {"src": x, "src_key_padding_mask": padding}
 
     with torch.no_grad():
-        traced = torch.jit.trace(model, example_kwarg_inputs=batch(5, 5, 3), check_trace=False)
+        traced = torchscript.trace(model, example_kwarg_inputs=batch(5, 5, 3), check_trace=False)
         for inputs in (batch(5, 2, 5), batch(5, 4, 1), batch(7, 7, 2, 6)):
             real = ~inputs["src_key_padding_mask"]
             assert_near(traced(**inputs)[real], zero_key_twin(stock)(**inputs)[real])
@@ -250,7 +250,7 @@ def test_a_traced_encoder_serves_other_padding():
 @pytest.mark.parametrize("build", [lambda: QuietAttention(8, 2), Softmax1, lambda: convert(encoder())])
 def test_scripting_names_what_works(build):
     with pytest.raises(TypeError, match=r"use torch\.export\.export or torch\.jit\.trace"):
-        torch.jit.script(build())
+        torchscript.script(build())
 
 
 @pytest.mark.manual

@@ -125,7 +125,9 @@ def test_a_block_and_a_module_that_have_yet_to_see_a_bias():
     assert_near(block(x), x + attended.transpose(1, 2).flatten(2))
 
 
-PICKLES_4 = PICKLES.with_name("pickles_v4")
+IN_0_3_AND_0_4 = pytest.mark.parametrize(
+    "folder", [PICKLES.with_name(f"pickles_v{n}") for n in (4, 5)], ids=lambda path: path.name
+)
 BLOCKS = {
     "sdpa": (lambda: stack(Attention(), Attention()), True),
     "written": (lambda: stack(Written(), Written("(h b)")), False),
@@ -133,11 +135,12 @@ BLOCKS = {
 }
 
 
+@IN_0_3_AND_0_4
 @pytest.mark.parametrize("name", BLOCKS)
-def test_blocks_of_each_kind_and_their_state_dicts(name):
+def test_blocks_of_each_kind_and_their_state_dicts(name, folder):
     (make, learns), x = BLOCKS[name], torch.randn(3, 6, 8, dtype=torch.float64)
-    pickled, built = load(name, PICKLES_4), convert(make(), example=x, sink=SINKS, learn_sink=learns)
-    built.load_state_dict(load(f"{name}_state_dict", PICKLES_4))
+    pickled, built = load(name, folder), convert(make(), example=x, sink=SINKS, learn_sink=learns)
+    built.load_state_dict(load(f"{name}_state_dict", folder))
     expected = with_oracle(make(), pickled, SINKS)(x)
     if name == "sdpa":
         expected = x
@@ -148,23 +151,25 @@ def test_blocks_of_each_kind_and_their_state_dicts(name):
 
 
 @pytest.mark.parametrize(("name", "prefix", "window"), [("absorbed", [1], None), ("windowed", [1, 7], 3)])
-def test_absorbed_models_and_their_state_dicts(name, prefix, window):
+@IN_0_3_AND_0_4
+def test_absorbed_models_and_their_state_dicts(name, prefix, window, folder):
     pytest.importorskip("transformers")
     from quiet_attention import hf
 
-    pickled, text = load(name, PICKLES_4), list(range(10, 19))
+    pickled, text = load(name, folder), list(range(10, 19))
     built = hf.absorb(type(pickled)(stock_llama(pickled).config).eval(), prefix, window=window)
-    built.load_state_dict(load(f"{name}_state_dict", PICKLES_4))
+    built.load_state_dict(load(f"{name}_state_dict", folder))
     expected = stock_llama(pickled).double()(torch.tensor([prefix + text[-(window or 9) :]])).logits[:, -1]
     for model in (pickled, built):
         assert_near(model(torch.tensor([text])).logits[:, -1], expected)
     if window:  # The cache holds the first six tokens.
-        cache = load("windowed_cache", PICKLES_4)
+        cache = load("windowed_cache", folder)
         assert_near(pickled(torch.tensor([text[6:]]), cache=cache).logits[:, -1], expected)
 
 
-def test_a_cache_with_a_window_and_padding():
-    attention, cache, x, padding = load("cache", PICKLES_4).values()
+@IN_0_3_AND_0_4
+def test_a_cache_with_a_window_and_padding(folder):
+    attention, cache, x, padding = load("cache", folder).values()
     new, bias = x[:, 5:], torch.zeros(2, 1, 1, 7).masked_fill(padding[:, None, None], -torch.inf)
     expected = by_oracle(attention, x, attn_mask=bias, sink=1.0, window=(3, 0))
     assert_near(attention(new, new, new, is_causal=True, cache=cache)[0], expected[:, 5:])

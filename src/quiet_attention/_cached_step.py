@@ -66,9 +66,11 @@ def _attend_by_operator(cache: KVCache, step: Step) -> list[Tensor]:
     query, key, value, mask, sink, options, offset, sink_keys, _ = step.raw
     sinks, sink = (sink, 0.0) if isinstance(sink, Tensor) else (None, sink)
     tensors = [query, key, value, mask, step.padding, sinks, *(sink_keys or (None, None))[:2]]
-    window, length = check_window(options.window) or (None, None), cache._length
-    rest = *options[:4], *window, *options[5:], offset, *step[2:], compat.autocast_dtype(query.device)
-    output, weights = _step(cache._handle, length, tensors, sink, *rest)
+    dropout_p, is_causal, scale, enable_gqa, window, softcap, backend = options
+    (left, right), length = check_window(window) or (None, None), cache._length
+    settings = dropout_p, is_causal, scale, enable_gqa, left, right, softcap, backend, offset
+    modes = step.mask_has_padding, step.need_weights, compat.autocast_dtype(query.device)
+    output, weights = _step(cache._handle, length, tensors, sink, *settings, *modes)
     cache._length = length + query.shape[-2]  # The rest of the graph may read it.
     return [laid_out_like(query, output) if query.ndim == 4 else output, weights]
 

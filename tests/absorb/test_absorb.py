@@ -258,8 +258,8 @@ def test_real_weights():
 def test_the_description_rebuilds_it():
     stock, model = pair("gemma2", PREFIX, window=20)
     blank = convert(build("gemma2"), sink=-torch.inf)
-    assert absorbed_record.describe(blank) is None
-    description = json.loads(json.dumps(absorbed_record.describe(model)))
+    assert absorbed_record.describe_prefix(blank) is None
+    description = json.loads(json.dumps(absorbed_record.describe_prefix(model)))
     for key, value in [("prefix", []), ("window", "8"), ("layers", description["layers"][:1])]:
         with pytest.raises(ValueError, match=f"absorbed.{key} must"):
             absorbed_record.rebuild(blank, {**description, key: value})

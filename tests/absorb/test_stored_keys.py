@@ -48,8 +48,8 @@ def rotate_values(model):
         output.copy_((output.view(len(output), -1, size) @ rotation.T).view_as(output))
 
 
-def train(model, steps=8):
-    optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], lr=0.1)
+def train(model, steps=8, lr=0.1):
+    optimizer = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], lr=lr)
     for _ in range(steps):
         model(text(), labels=text()).loss.backward()
         optimizer.step()
@@ -107,7 +107,7 @@ def test_keys_that_were_never_filled_raise():
 
 
 @pytest.mark.parametrize("edit", [rescale_values, rotate_values, lambda model: rescale_values(model, 0.5)])
-@pytest.mark.parametrize("history", ["fresh", "trained", "loaded", "pickled"])
+@pytest.mark.parametrize("history", ["fresh", "trained", "loaded", "restored", "pickled"])
 def test_a_change_of_basis_raises(edit, history, tmp_path):
     stock, model = pair("llama")
     before = stock.float()(text()).logits
@@ -118,12 +118,74 @@ def test_a_change_of_basis_raises(edit, history, tmp_path):
     elif history == "loaded":
         model.save_pretrained(tmp_path)
         model = T.AutoModelForCausalLM.from_pretrained(tmp_path)
+    elif history == "restored":
+        model.load_state_dict(train(pair("llama")[1]).state_dict())
+        model(text())
     elif history == "pickled":
         torch.save(model, file := io.BytesIO())
         model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     edit(model)
-    with pytest.raises(ValueError, match=STALE.format("have moved by")):
+    with pytest.raises(ValueError, match=STALE.format("have changed by")):
         model.generate(text(), max_new_tokens=1)
+
+
+@pytest.mark.parametrize("history", ["trained", "restored"])
+def test_a_rotation_raises_with_no_call_before_it(history):
+    model = pair("llama")[1]
+    train(model.train(), lr=1e-3) if history == "trained" else model.load_state_dict(model.state_dict())
+    rotate_values(model)
+    with pytest.raises(ValueError, match=STALE.format("have changed by")):
+        model(text())
+
+
+@pytest.mark.parametrize("step", ["save", "adapter"])
+@pytest.mark.parametrize("cause", ["have changed by", "without their sink_keys", "never filled"])
+def test_saving_or_adding_an_adapter_does_not_hide_stale_keys(cause, step, tmp_path):
+    stock, model = pair("llama")
+    if cause == "have changed by":
+        rotate_values(model)
+    elif cause == "never filled":
+        model = T.AutoModelForCausalLM.from_config(model.config)
+    else:
+        model.load_state_dict(nudged(stock).state_dict(), strict=False)
+    with pytest.raises(ValueError, match=STALE.format(cause)):
+        model.save_pretrained(tmp_path) if step == "save" else with_lora(model)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_compiled_model_raises_after_other_weights_are_loaded():
+    stock, model = pair("llama")
+    compiled = torch.compile(model, backend="eager")
+    model.load_state_dict(nudged(stock).state_dict(), strict=False)
+    with pytest.raises(ValueError, match=STALE.format("without their sink_keys")):
+        compiled(text())
+
+
+def test_weights_that_were_trained_around_the_keys_load_when_the_keys_follow():
+    model, trained = pair("llama")[1], train(pair("llama")[1])
+    model.load_state_dict(dict(trained.named_parameters()), strict=False)
+    with pytest.raises(ValueError, match="Load those too"):
+        model(text())
+    model.load_state_dict(dict(model.named_buffers()), strict=False)
+    assert torch.equal(model(text()).logits, trained(text()).logits)
+
+
+def test_an_average_of_the_trained_weights_passes():
+    model = pair("llama")[1]
+    average = torch.optim.swa_utils.AveragedModel(model)
+    average.update_parameters(train(model, 20, lr=5e-3))
+    assert_near(average(text()).logits, model(text()).logits)
+
+
+@pytest.mark.pretrained
+def test_a_real_model_may_be_rounded_but_not_rescaled():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = hf.absorb(T.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    round_weights(model, 4)
+    assert model(text()).logits.isfinite().all()
+    rescale_values(model)
+    with pytest.raises(ValueError, match=STALE.format("have changed by")):
+        model(text())
 
 
 @pytest.mark.parametrize("mode", ["train", "eval", "lora"])

@@ -16,7 +16,7 @@ from quiet_attention import QuietAttention, convert, quiet_attention, quiet_varl
 from quiet_attention._backends.fused import schedule
 from quiet_attention.testing import check_attention
 from tests.backends.test_long_sequences import peak
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.oracle import (
     CPU_KERNEL,
     Operations,
@@ -270,7 +270,7 @@ def test_a_graph_does_not_keep_the_padding_of_its_example(small_blocks_pay, tool
     x, example, mask = qkv(queries=64)[0].detach(), padding(64, [5, 20]), padding(64, [64, 40])
     graph = {
         "make_fx": lambda: make_fx(Attend())(x, example),
-        "trace": lambda: torch.jit.trace(Attend(), (x, example)),
+        "trace": lambda: torchscript.trace(Attend(), (x, example)),
         "vmap": lambda: torch.vmap(Attend()),
         "export": lambda: torch.export.export(Attend(), (x, example)).module(),
         "compile": lambda: torch.compile(Attend(), fullgraph=True, backend="aot_eager"),

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from quiet_attention import QuietAttention, apply_sink, quiet_attention, quiet_varlen_attention, softmax1
 from quiet_attention._backends import self_check
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.modules import by_oracle
 from tests.support.oracle import (
     CPU_KERNEL,
@@ -296,7 +296,7 @@ def test_fx_is_refused_with_a_remedy_that_works():
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_keeps_the_sink():
     block = Block(is_causal=True)
-    traced = torch.jit.trace(block, torch.randn(2, 9, 16))
+    traced = torchscript.trace(block, torch.randn(2, 9, 16))
     assert_matches(
         traced, torch.randn(2, 9, 16, requires_grad=True), oracle=lambda x: block.expected(x.float())
     )
@@ -321,7 +321,7 @@ class Viewing(nn.Module):
 def test_a_graph_keeps_the_layout_that_sdpa_gives(tool, options):
     module, example, x = Viewing(**options), torch.randn(2, 9, 48), torch.randn(2, 13, 48)
     if tool == "trace":
-        graph = torch.jit.trace(module, example)
+        graph = torchscript.trace(module, example)
     else:
         graph = torch.export.export(module, (example,), dynamic_shapes=LENGTH).run_decompositions().module()
     assert_near(graph(x), module(x, oracle.attention))
@@ -338,7 +338,7 @@ def test_one_exported_or_traced_graph_serves_prefill_and_decoding():
     example = lambda queries, keys: (torch.randn(1, 2, queries, 8), torch.randn(1, 2, keys, 8))  # noqa: E731
     shapes = ({2: torch.export.Dim("queries", max=64)}, {2: torch.export.Dim("keys", max=64)})
     exported = torch.export.export(Step(), example(3, 9), dynamic_shapes=shapes).module()
-    for graph in (exported, torch.jit.trace(Step(), example(5, 5))):
+    for graph in (exported, torchscript.trace(Step(), example(5, 5))):
         for queries, keys in [(5, 5), (2, 9)]:
             q, k = example(queries, keys)
             assert_near(graph(q, k), oracle.attention(q, k, k, is_causal=True, query_offset=keys - queries))

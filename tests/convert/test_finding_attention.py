@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 from quiet_attention import LearnedSinks, apply_sink, convert, quiet_attention, revert, softmax1, verify
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.modules import compiled, encoder, sample, state_of, zero_key_twin
 from tests.support.oracle import assert_near
 from tests.support.projected import Plain, Projected, module_with, sdpa
@@ -219,7 +219,7 @@ def test_layers_that_name_different_functions_are_read_apart():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_graph_that_attends_is_refused():
-    traced = torch.jit.trace(Plain(), sample())
+    traced = torchscript.trace(Plain(), sample())
     with pytest.raises(ValueError, match=r"1 .*TorchScript graph"):
         convert(nn.Sequential(encoder(), traced))
 
@@ -306,7 +306,7 @@ def test_a_branch_that_attends_by_exp_is_refused():
     block = module_with(
         forward=lambda self, x, fast=True: sdpa(*self.heads(x)) if fast else divides_last(self, x)
     )
-    with pytest.raises(ValueError, match=r"written out, at .*left_behind.py:\d+"):
+    with pytest.raises(ValueError, match=r"written out, at .*test_finding_attention.py:\d+"):
         convert(block, example=sample())
 
 

@@ -14,7 +14,7 @@ from torch.nn.attention import flex_attention as flex
 from quiet_attention import apply_sink, convert, quiet_attention, softmax1, verify
 from quiet_attention._trace.softmaxes import ROUTER
 from quiet_attention.diagnostics import measure
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.modules import encoder, sample
 from tests.support.oracle import assert_near
 
@@ -269,7 +269,7 @@ def test_a_model_that_takes_a_dict_or_a_list_gets_it_whole(batch):
 def test_a_recorded_graph_is_refused(look):
     layer, x = convert(encoder().layers[0]), sample()
     exported = torch.export.export(layer, (x,))
-    for graph in (exported.module(), nn.Sequential(exported.module()), torch.jit.trace(layer, x)):
+    for graph in (exported.module(), nn.Sequential(exported.module()), torchscript.trace(layer, x)):
         with pytest.raises(TypeError, match=r"exported|TorchScript"):
             look(graph, x)
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import quiet_attention
 from quiet_attention._core import compat
-from tests.support import oracle
+from tests.support import oracle, torchscript
 from tests.support.oracle import assert_near
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def exported(function):
 
 
 def traced(function):
-    return lambda x: torch.jit.trace(function, x, check_trace=False)
+    return lambda x: torchscript.trace(function, x, check_trace=False)
 
 
 def test_private_api_is_used_only_here_and_in_the_kernels():

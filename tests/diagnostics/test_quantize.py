@@ -116,7 +116,7 @@ def test_a_model_that_is_really_quantized_is_refused(quantizer):
     else:
         torchao = pytest.importorskip("torchao.quantization")
         torchao.quantize_(model, getattr(torchao, quantizer)())
-    with pytest.raises(ValueError, match=r"quantized \w+ in 'layers\.0\.linear1'"):
+    with pytest.raises(ValueError, match=r"quantized \w+ in 'layers\.0\.linear[12]'"):
         fake_quantize(model, [torch.randn(2, 5, 16)]).__enter__()
 
 

@@ -38,7 +38,8 @@ def by_document_or_window(attention: Callable[[Call], Tensor], call: Call) -> Te
     query_slices = _slices(call.query, [block.queries for block in blocks])
     key_slices, value_slices = (_slices(x, [block.keys for block in blocks]) for x in (call.key, call.value))
     parts = zip(blocks, query_slices, key_slices, value_slices, strict=True)
-    return torch.cat([attention(Call(q, k, v, *block.slice_call(call)[3:])) for block, q, k, v in parts], 2)
+    calls = (block.slice_call(call)._replace(query=q, key=k, value=v) for block, q, k, v in parts)
+    return torch.cat([attention(x) for x in calls], 2)
 
 
 def _slices(tensor: Tensor, spans: list[range]) -> Iterator[Tensor]:

@@ -23,7 +23,7 @@ Route = KernelChoice | str  # A fused kernel, or the name of another back end.
 
 
 def attend(raw: RawCall) -> Tensor:
-    """The output of a call, in the shape that its caller expects. Every entry point comes here."""
+    """The output of a call, in the shape that its caller expects. A call for weights does not come here."""
     for tensor in raw[:3]:
         if type(tensor) is not Tensor and is_dtensor(tensor):
             return map_shards(attend, raw)

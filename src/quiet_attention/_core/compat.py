@@ -27,7 +27,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CPU = torch.device("cpu")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+_HOOKS = ("forward_pre", "forward", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post")
 
 SDPA_CHOICE = torch.ops.aten._fused_sdp_choice.default
 STOCK_SDPA = torch._C._nn.scaled_dot_product_attention  # This stays the same if someone patches `F`.
@@ -249,10 +249,10 @@ def by_name(names: Iterable[str], args: Iterable[Any]) -> dict[str, Any]:
 def remove_hooks(module: torch.nn.Module, *functions: Callable[..., Any]) -> None:
     """Remove hooks of any kind whose handles are gone, as they are from a copied or unpickled module."""
     for name in _HOOKS:
-        hooks = getattr(module, name)  # A hook for loading is inside a wrapper.
+        hooks = getattr(module, f"_{name}_hooks")  # A hook for loading is inside a wrapper.
         for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in functions]:
             del hooks[key]
-            getattr(module, f"{name}_with_kwargs", {}).pop(key, None)
+            getattr(module, f"_{name}_hooks_with_kwargs", {}).pop(key, None)
 
 
 def is_distributed() -> bool:

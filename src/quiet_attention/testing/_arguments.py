@@ -31,6 +31,7 @@ class AttentionArguments:
         given = {"query": query, "key": key, "value": value, "sink": as_sink(sink)}
         given |= {x: array for x in _OPTIONAL_ARRAYS if (array := others.pop(x, None)) is not None}
         self.arrays = {k: as_float64(k, x) if k != "attn_mask" else _as_mask(x) for k, x in given.items()}
+        others |= {flag: bool(others.get(flag)) for flag in ("is_causal", "enable_gqa")}  # NumPy's are fine.
         offset, options = others.pop("query_offset", None), Options(**others)
         # The library's own checks judge the arguments, by tensors that have their shapes and no values.
         blank = {name: torch.empty(x.shape, device="meta") for name, x in self.arrays.items()}
@@ -46,7 +47,8 @@ class AttentionArguments:
         (queries, width), self.key_length = self.shapes["query"][-2:], self.shapes["key"][-2]
         self.scale = max(width, 1) ** -0.5 if options.scale is None else float(options.scale)
         self.query_offset = 0 if offset is None else check_integer("query_offset", offset)
-        self.options, self.rows = options, (*batch, queries)
+        self.options = options._replace(softcap=None if options.softcap is None else float(options.softcap))
+        self.rows = (*batch, queries)
         self.shapes["output"] = (*self.rows, self.shapes["value"][-1])
 
     def blocks(self) -> Iterator[RowSlices]:

@@ -48,8 +48,9 @@ _SPREADS = (1.0, 2.0, 4.0)
 
 def _tiled(build: AttentionBuilder, name: str, features: list[str], *sizes: int, **keywords: Any) -> Case:
     """`sizes` are the queries, the keys and perhaps the width."""
-    shape = 2, 4 if "grouped" in features else 2, 2, *sizes, build.options.head_dims[0]
-    return _case(build, f"tiled-{name}", features, shape[:6], **keywords)
+    queries, keys, width = sizes if len(sizes) == 3 else (*sizes, build.options.head_dims[0])
+    batch, heads, kv_heads = 2, 4 if "grouped" in features else 2, 2
+    return _case(build, f"tiled-{name}", features, (batch, heads, kv_heads, queries, keys, width), **keywords)
 
 
 def tiled_cases(build: AttentionBuilder) -> Iterator[Case]:

@@ -88,7 +88,7 @@ def backward(
     kernel: Kernel, call: Call, grad: Tensor, saved: tuple[Tensor, ...], mask_grad: bool, sink_grad: bool
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `call.tensors()`, not summed over broadcasts. `saved` is `o'`, `l'` and the state."""
-    output, lse_with_sink, state, dropout = saved[0], saved[1], saved[2:], None
+    (output, lse_with_sink), state, dropout = saved[:2], saved[2:], None
     if call.sink_keys is not None and call.dropout_p > 0.0:
         state, dropout = state[:-1], state[-1]
     dq, dk, dv, dmask = kernel.backward(call, grad, output, lse_with_sink, state, mask_grad)

@@ -56,7 +56,7 @@ def absorb_model(model: Any, integration: Integration, prefix: Any, batches: Any
 
 def absorb_again(model: Any, integration: Integration, stored: Any) -> None:
     """Absorb a model as a saved record says that it once was."""
-    absorbed = record.read(model, stored)
+    absorbed = record.read_prefix(model, stored)
     with _transaction(model, integration):
         _absorb(model, integration, list(absorbed.prefix), absorbed.given, absorbed.window)
 
@@ -150,7 +150,8 @@ def _stored_keys(calls: Calls, size: int, window: Any, rotations: Any) -> tuple[
         if span is not None and window is not None and span > window:
             if span <= size:
                 raise _Refusal(f"its sliding window of {span} keys cannot hold the prefix and a window")
-            span, reach = None, min(reach, span - size)  # The prefix stays right behind our narrower window.
+            reach = min(reach, span - size)
+            span = None  # The prefix stays right behind our narrower window.
         key, value = (x[0, :, :size].clone(memory_format=torch.contiguous_format) for x in call[1:3])
         keys[module] = StoredKeys(key, value, span, None if span else rotations.get(module))
     return keys, reach

@@ -20,7 +20,7 @@ def converted_or_absorbed(module: Any, *args: Any, **kwargs: Any) -> tuple[Tenso
         return attend_layer(converted_call(module, *args, **kwargs))
     if isinstance(placement, FirstAttention):
         call = converted_call(module, *args, **kwargs)
-        placement.args = call.key[0], call.value[0]
+        placement.args = call.key, call.value
         raise placement
     if "read_index" in kwargs and placement.window is not None:  # This is continuous batching.
         kwargs["sliding_window"] = min(kwargs.get("sliding_window") or placement.window, placement.window)

@@ -1,12 +1,14 @@
 """Notices when the stored keys no longer belong to the weights.
 
 A load that brings weights and no stored keys is refused outright. After any other change, the first layer's
-keys and values for the prefix are computed again, where there are no outliers yet. Rounding moves those a
-little, and a change of their basis moves them far. Training may move them freely, since the model then learns
-around its stored keys.
+keys and values are computed again for a spread of tokens, since there are no outliers yet. Rounding adds
+noise to each channel, which averages out over the tokens. A change of basis scales the channel or replaces
+it. Training may move them freely, since the model then learns around its stored keys.
 """
 
 import contextlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +17,12 @@ from torch import Tensor, nn
 
 from ..._core import compat
 from ..._trace.model_state import SIMULATIONS, inspecting
-from .stored import relative_error
 
 STATE = "_quiet_freshness"  # The decoder has its `Freshness` under this name.
-_MOST_CHANGE = 0.3  # Weights of 4 bits move the keys and values by up to about 0.2 of their size.
-_REMEDY = "call quiet_attention.revert(model), and absorb it again"
+_TOKENS = 64
+_MOST_CHANGE = 0.25  # Weights of 4 bits change the channels of SmolLM2 by 0.06, and a rotation by about 1.
+_LARGEST_STEP = 0.5  # No step of an optimizer moves the weights by this share of their size.
+_REMEDY = "Call quiet_attention.revert(model), and absorb it again"
 
 
 @dataclass
@@ -27,9 +30,9 @@ class Freshness:
     """Pickled models refer to this class by name."""
 
     sample: list[float] | None = None  # Some of the first attention's weights, as they were last found right.
-    computed: list[Tensor] | None = None  # The keys and values that those weights gave.
-    was_trained: bool = False
-    loaded: set[str] = field(default_factory=set)  # Since the last call, "weights" or "keys" or both.
+    baseline: tuple[Tensor, ...] = ()  # Some tokens, and their keys and values by the trusted weights.
+    is_vouched: bool = False  # Training, an adapter or a load with keys has changed the weights since then.
+    loaded: set[str] = field(default_factory=set)  # Since the last check, "weights" or "keys" or both.
 
 
 class FirstAttention(Exception):
@@ -38,29 +41,41 @@ class FirstAttention(Exception):
 
 def watch(decoder: Any) -> None:
     vars(decoder)[STATE] = Freshness()
-    decoder.register_load_state_dict_pre_hook(note_load)
+    decoder.register_load_state_dict_pre_hook(before_load)
+    decoder.register_load_state_dict_post_hook(after_load)
 
 
 def trust(decoder: Any) -> None:
     """Take the stored keys to belong to the weights as they are now."""
-    vars(decoder)[STATE] = Freshness(_sample(decoder))
+    vars(decoder)[STATE] = Freshness(_sample(decoder), vars(decoder)[STATE].baseline, is_vouched=True)
 
 
-def accept_adapter(model: nn.Module) -> None:
-    """An adapter that was added to the absorbed model changes the weights as training does."""
-    for state in (vars(x)[STATE] for x in model.modules() if STATE in vars(x)):
-        state.was_trained, state.loaded = True, set()
+def check_model(model: nn.Module) -> list[nn.Module]:
+    """Check each absorbed decoder in a model, before a step that would hide the evidence, and return them."""
+    decoders = [x for x in model.modules() if STATE in vars(x)]
+    for decoder in decoders:
+        check(decoder)
+    return decoders
+
+
+@contextlib.contextmanager
+def accepting_adapter(model: nn.Module) -> Iterator[None]:
+    """An adapter that belongs to the absorbed model changes the weights as training does."""
+    decoders = check_model(model)
+    yield
+    for decoder in decoders:
+        trust(decoder)
 
 
 def notice_training(decoder: Any, hidden: Tensor) -> None:
     if hidden.requires_grad and (state := vars(decoder).get(STATE)) is not None:
         if not compat.tracing():
-            hidden.register_hook(lambda grad: setattr(state, "was_trained", True))
-        elif decoder.training and not compat.exporting():
-            state.was_trained = True
+            hidden.register_hook(lambda grad: setattr(state, "is_vouched", True))
+        elif not compat.exporting():
+            state.is_vouched, state.sample = True, None
 
 
-def note_load(decoder: Any, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
+def before_load(decoder: Any, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
     """A hook, which pickles name. A sharded checkpoint brings its keys and its weights in several loads."""
     state, names = vars(decoder)[STATE], [name for name in state_dict if name.startswith(prefix)]
     if len(names) >= len(list(decoder.parameters())):
@@ -69,33 +84,41 @@ def note_load(decoder: Any, state_dict: dict[str, Any], prefix: str, *unused: An
     state.loaded |= {"weights" for name in names if "sink" not in name[len(prefix) :]}
 
 
+def after_load(decoder: Any, unused: Any) -> None:
+    """A hook, which pickles name."""
+    if "keys" in (state := vars(decoder)[STATE]).loaded:
+        state.is_vouched, state.sample = True, _sample(decoder)
+
+
 def _refuse(problem: str) -> None:
-    raise ValueError(f"the absorbed keys must belong to the model's weights, but {problem}: {_REMEDY}")
+    raise ValueError(f"the absorbed keys must belong to the model's weights, but {problem}. {_REMEDY}")
 
 
 def check(decoder: Any) -> None:
     """Raise if the stored keys are stale. While the weights stay the same, this reads only a few."""
+    if STATE in vars(decoder) and vars(decoder)[STATE].loaded == {"weights"}:
+        _refuse("weights were loaded without their sink_keys. Load those too, if the weights have any")
     if compat.tracing() or compat.transforming() or any(decoder in x.modules() for x in SIMULATIONS):
         return
     if STATE not in vars(decoder):  # It was pickled before 0.4.0.
         watch(decoder)
-        trust(decoder)
     state, sample = vars(decoder)[STATE], _sample(decoder)
-    if state.loaded == {"weights"}:
-        _refuse("weights were loaded without their sink_keys")
-    is_trusted = state.was_trained or "keys" in state.loaded or sample == state.sample
-    is_training = state.was_trained and decoder.training and torch.is_grad_enabled()
     state.loaded = set()
-    if sample is None or is_training or (sample == state.sample and state.computed is not None):
+    if sample is None or (state.is_vouched and decoder.training and torch.is_grad_enabled()):
+        state.sample = sample
         return
-    stored, computed = _first_attention(decoder).sink_keys, _compute(decoder)
-    references = filter(None, (state.computed, [stored.key, stored.value]))
-    change = min(max(map(relative_error, computed, known)) for known in references)
-    if not (is_trusted or change <= _MOST_CHANGE):
-        moved = f"its first layer's keys or values have moved by {change:.0%}"
-        _refuse(moved if stored.value.any() else "they were never filled")
-    state.sample, state.computed = sample, computed if is_trusted else state.computed
-    state.was_trained = False
+    if sample == state.sample and not state.is_vouched:
+        return
+    ids = state.baseline[0] if state.baseline else _spread_of_tokens(decoder)
+    if not (computed := _keys_and_values(decoder, ids)):
+        return
+    if computed[1][0].any() and not _first_attention(decoder).sink_keys.value.any():
+        _refuse("they were never filled")
+    if not state.baseline or (state.is_vouched and not _has_jumped(state.sample, sample)):
+        state.baseline = (ids, *computed)
+    elif (change := max(map(_change_of_basis, state.baseline[1:], computed))) > _MOST_CHANGE:
+        _refuse(f"the channels of its first layer's keys or values have changed by {change:.0%}")
+    state.sample, state.is_vouched = sample, False
 
 
 def _first_attention(decoder: Any) -> Any:
@@ -103,7 +126,7 @@ def _first_attention(decoder: Any) -> Any:
 
 
 def _sample(decoder: Any) -> list[float] | None:
-    """None for a model that is sharded or offloaded, and so cannot run a part of a forward pass."""
+    """None for a model that may be sharded or is offloaded, and so cannot run a part of a forward pass."""
     weights = [x.detach() for x in _first_attention(decoder).parameters()]
     if compat.is_distributed() or any(map(compat.is_fake, weights)):
         return None
@@ -111,8 +134,29 @@ def _sample(decoder: Any) -> list[float] | None:
     return torch.cat(plain).nan_to_num().tolist() if plain else []
 
 
-def _compute(decoder: Any) -> list[Tensor]:
-    ids, stop = torch.tensor([decoder.absorbed.prefix], device=decoder.device), FirstAttention()
-    with inspecting(decoder), contextlib.suppress(FirstAttention):
+def _has_jumped(before: list[float] | None, now: list[float]) -> bool:
+    if before is None or len(before) != len(now):
+        return False
+    return math.dist(before, now) > _LARGEST_STEP * math.hypot(*before)
+
+
+def _spread_of_tokens(decoder: Any) -> Tensor:
+    """The prefix's first token, and then others from all over the vocabulary."""
+    ids = torch.linspace(0, decoder.config.vocab_size - 1, _TOKENS, dtype=torch.long, device="cpu")
+    ids[0] = decoder.absorbed.prefix[0]
+    return ids
+
+
+def _keys_and_values(decoder: Any, ids: Tensor) -> list[Tensor]:
+    """The first layer's, as (tokens, channels). A model that was packed for another device gives none."""
+    ids, stop = ids[:, None].to(decoder.device) % decoder.config.vocab_size, FirstAttention()
+    with inspecting(decoder), contextlib.suppress(Exception):
         decoder.forward(input_ids=ids, use_cache=False, quiet_placement=stop)
-    return list(stop.args)
+    return [x.flatten(1).float().cpu() for x in stop.args]
+
+
+def _change_of_basis(before: Tensor, now: Tensor) -> float:
+    """Regress each channel on its old self, and return how far the slopes are from 1, as a weighted RMS."""
+    before, now = before.cpu() - before.cpu().mean(0), now - now.mean(0)
+    along = (before * (now - before)).sum(0) / before.norm(dim=0).clamp(min=1e-30)
+    return float(along.norm() / before.norm())

@@ -17,7 +17,7 @@ from .stored import Absorbed, StoredKeys, absorbed_of, decoder_of, given_in_form
 _PATH = "quiet_attention.absorbed"
 
 
-def describe(model: nn.Module) -> dict[str, Any] | None:
+def describe_prefix(model: nn.Module) -> dict[str, Any] | None:
     """The absorbed state as JSON, with shapes in place of tensors. None if the model is not absorbed."""
     layers = [x for x in model.modules() if isinstance(x, StoredKeys)]
     if not layers or (absorbed := absorbed_of(model)) is None:
@@ -41,8 +41,8 @@ def _describe_layer(keys: StoredKeys, window: int | None) -> dict[str, Any]:
     return {**shapes, "window": window, "span": keys.span, "rotation": rotation}
 
 
-def read(model: Any, stored: Any) -> Absorbed:
-    """Parse what `describe` gave. It must suit this model's vocabulary and rotary settings."""
+def read_prefix(model: Any, stored: Any) -> Absorbed:
+    """Parse what `describe_prefix` gave. It must suit this model's vocabulary and rotary settings."""
     config, size = model.config.get_text_config(), lambda: len(stored["prefix"])
     table = {
         "prefix": list_of(integer(0, config.vocab_size - 1)),
@@ -71,9 +71,9 @@ def read(model: Any, stored: Any) -> Absorbed:
 
 
 def rebuild(model: nn.Module, stored: Any) -> None:
-    """Give a converted model the structure that `describe` gave, with zeros for a checkpoint to replace."""
+    """Give a converted model the structure that a record describes, with zeros for a checkpoint to fill."""
     modules, decoder = list(filter(settings_of, model.modules())), decoder_of(model)
-    absorbed, shape = read(decoder, stored), _shape(3, 1, stored)
+    absorbed, shape = read_prefix(decoder, stored), _shape(3, 1, stored)
     if len(stored["layers"]) != len(modules):
         raise damaged(f"{_PATH}.layers", f"must have {len(modules)} items, got {len(stored['layers'])}")
     keys = {}

@@ -7,7 +7,7 @@ import torch
 from ..._core.patching import patch, require
 from ..._sinks import holds_converted
 from ..._state_dict import entries_of, without_entries
-from .._absorb.freshness import accept_adapter
+from .._absorb.freshness import accepting_adapter
 from .._absorb.stored import is_absorbed
 from .._storage import adapters, marks, record
 from .._storage.adapters import sink_wrappers
@@ -69,9 +69,9 @@ def _add_adapter(original: Any, model: Any, config: Any, configs: dict[str, Any]
         _replicate_layers(model, layers)
         config.layer_replication = None
     try:
-        adapters.prepare(model, config, [x for x in configs.values() if x is not config])
-        original()
-        accept_adapter(model)
+        adapters.fit_base(model, config, [x for x in configs.values() if x is not config])
+        with accepting_adapter(model):
+            original()
     finally:
         if layers:
             config.layer_replication = layers
@@ -123,9 +123,8 @@ def set_weights(original: Any, model: Any, peft_model_state_dict: Any, adapter_n
     # peft wants every key of a module in `modules_to_save`, and a stock or older adapter has no entries.
     own = f".modules_to_save.{adapter_name}."
     entries = {key.replace(own, "."): x for key, x in entries_of(model).items() if own in key}
-    result = original(peft_model_state_dict={**entries, **weights} if entries else weights)
-    accept_adapter(model)
-    return result
+    with accepting_adapter(model):
+        return original(peft_model_state_dict={**entries, **weights} if entries else weights)
 
 
 @patch("peft.utils.hotswap", "hotswap_adapter_from_state_dict")
@@ -136,8 +135,8 @@ def hotswap(original: Any, model: Any, state_dict: Any, adapter_name: str, confi
     weights = adapters.weights_to_load(model, config if stored else old_config, state_dict)
     if weights is not state_dict and any(key.endswith(".sinks.weight") for key in weights):
         raise ValueError("peft cannot hotswap an adapter's learned sinks: load it with load_adapter")
-    accept_adapter(model)
-    return original(state_dict=weights)
+    with accepting_adapter(model):
+        return original(state_dict=weights)
 
 
 @patch("accelerate.utils.fsdp_utils", "save_fsdp_model")

@@ -1,7 +1,8 @@
 """transformers: saving, building and loading a model.
 
-Its registries cannot do this job: a model has one quantizer, which QLoRA needs, and fusions and class patches
-never see a model's config.
+A save starts at `save_model`, and a load at `read_config`, `_new_model` and then `load_weights`. They call
+`_storage`, which has the formats. transformers' registries cannot do this job: a model has one quantizer,
+which QLoRA needs, and fusions and class patches never see a model's config.
 """
 
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..._core.patching import patch, require
 from ..._sinks import holds_converted
 from ..._state_dict import entries_of
 from .. import _converted
+from .._absorb import freshness
 from .._storage import adapters, checks, loading, marks, record, saving
 
 _CONFIGS, _MODELS = "transformers.configuration_utils", "transformers.modeling_utils"
@@ -63,6 +65,7 @@ if isinstance(_output_attentions, property):
 
 @patch(_MODELS, "PreTrainedModel.save_pretrained")
 def save_model(original: Any, self: Any, variant: Any = None, distributed_checkpoint: bool = False) -> Any:
+    freshness.check_model(self)  # Whoever loads the folder trusts its absorbed keys.
     # An adapter is marked by peft's patches, and a distributed checkpoint is left unmarked.
     is_marked = not (distributed_checkpoint or getattr(self, "_hf_peft_config_loaded", False))
     with saving.saving(self, saving.file_name("model", variant) if is_marked else None) as save:

@@ -174,7 +174,7 @@ def _match_base(model: nn.Module, saved: Record, *, may_convert: bool) -> None:
                 )
 
 
-def prepare(model: nn.Module, config: Any, others: list[Any]) -> None:
+def fit_base(model: nn.Module, config: Any, others: list[Any]) -> None:
     """Get a base model and a config ready for peft to add the adapter. `others` are the configs on it."""
     if (stored := getattr(config, LOADED, None)) is not None:
         saved = record.read(stored)

@@ -120,10 +120,10 @@ def restore_new(model: nn.Module, stored: dict[nn.Module, Any]) -> None:
 
 def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
     """Convert each part of the model as its record says. A record that does not fit changes nothing."""
-    entries = dict(pair for part, saved in records.items() for pair in _match_entries(part, saved))
+    plans = dict(pair for part, saved in records.items() for pair in _match_plans(part, saved))
     with all_or_nothing(model):
         try:
-            apply(model, entries, HUGGING_FACE)
+            apply(model, plans, HUGGING_FACE)
         except ValueError as error:
             raise ValueError(f"the saved {record.KEY}.modules does not fit the model: {error}") from error
         for part, saved in records.items():
@@ -132,10 +132,10 @@ def restore(model: nn.Module, records: dict[nn.Module, Record]) -> None:
                 HUGGING_FACE.install(model)  # This writes the prefix into the configs' records.
 
 
-def _match_entries(model: nn.Module, saved: Record) -> list[tuple[nn.Module, Plan]]:
-    """Pair each module with its entry. Entries may be left over, since a part of a model can be loaded."""
+def _match_plans(model: nn.Module, saved: Record) -> list[tuple[nn.Module, Plan]]:
+    """Pair each module with its saved plan. Plans may be left over, since a part of a model can be loaded."""
     modules = record.named_modules(model)
-    fitted = {name: (modules[name], entry) for name, entry in saved.modules.items() if name in modules}
+    fitted = {name: (modules[name], plan) for name, plan in saved.modules.items() if name in modules}
     classes = {record.class_name(module) for module, _ in fitted.values()} if saved.version > 1 else set()
     unknown = [name for name, x in modules.items() if name not in fitted and record.needs_entry(x, classes)]
     if unknown or not fitted:

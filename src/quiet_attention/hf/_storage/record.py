@@ -73,7 +73,7 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
     record: dict[str, Any] = {"format_version": VERSION, "modules": entries}
     if (implementation := stock_implementation(model)) in _STOCK_IMPLEMENTATIONS:
         record["implementation"] = implementation
-    if (absorbed := absorbed_record.describe(model)) is not None:
+    if (absorbed := absorbed_record.describe_prefix(model)) is not None:
         record["absorbed"] = absorbed
     return record
 

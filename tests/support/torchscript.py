@@ -1,0 +1,11 @@
+"""TorchScript's entry points. Torch 2.16 has none, so there a test is skipped from the point that needs one."""
+
+import pytest
+import torch
+
+
+def _skip(*args, **kwargs):
+    pytest.skip("this torch has no TorchScript")
+
+
+trace, script = (getattr(torch.jit, name, _skip) for name in ("trace", "script"))
