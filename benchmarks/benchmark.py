@@ -320,7 +320,9 @@ def cached(bench):
             buffers[0][:, :, 4096:4097], buffers[1][:, :, 4096:4097] = new
             attend(query, *(x[:, :, :4097] for x in buffers), query_offset=4096)
 
-        bench.compare(f"a step behind 4,096 keys, {heads} heads x {width} over {groups}", ours, by_hand)
+        # A single step would time whether the other side has just pushed these keys out of the CPU's cache.
+        sides = [lambda side=side: [side() for _ in range(16)] for side in (ours, by_hand)]
+        bench.compare(f"16 steps behind 4,096 keys, {heads} heads x {width} over {groups}", *sides)
 
     stock = nn.Transformer(512, 8, batch_first=True, device=bench.device, dtype=bench.dtype).eval()
     model = qa.convert(copy.deepcopy(stock, {id(x): x for x in stock.parameters()}))

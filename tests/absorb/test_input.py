@@ -234,7 +234,12 @@ def test_unpadded_rows_stay_on_the_kernels_that_take_no_mask():
     _, model = models("llama", PREFIX)
     with torch.no_grad(), Operations() as seen:
         in_steps(model, whole(PREFIX), None, [8, 1], T.DynamicCache())
-    assert [key.shape[2] for _, key, *_ in seen.arguments(CPU_KERNEL)] == [5, 5, 6, 6]
+    assert [key.shape[2] for _, key, *_ in seen.arguments(CPU_KERNEL)] == [
+        5,
+        5,
+        9,
+        9,
+    ]  # A step has the prefix too.
 
 
 @pytest.mark.parametrize("length", [4, 1100])

@@ -177,6 +177,23 @@ def test_an_average_of_the_trained_weights_passes():
     assert_near(average(text()).logits, model(text()).logits)
 
 
+def test_training_on_an_inner_layer_passes():
+    model = pair("llama")[1].train()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, weight_decay=50)
+    for _ in range(20):
+        model(text(), output_hidden_states=True).hidden_states[1].mean().backward()
+        optimizer.step()
+    assert model.eval()(text()).logits.isfinite().all()
+
+
+def test_an_adapter_that_was_switched_off_at_the_last_call_merges():
+    model = train(with_lora(pair("llama")[1]))
+    expected = copy.deepcopy(model)(text()).logits
+    with model.disable_adapter():
+        model(text())
+    assert_near(model.merge_and_unload()(text()).logits, expected)
+
+
 @pytest.mark.pretrained
 def test_a_real_model_may_be_rounded_but_not_rescaled():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

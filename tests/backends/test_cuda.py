@@ -242,7 +242,7 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_next(card, monkeypatch):
 def test_the_check_finds_a_backward_with_another_dropout_mask(card, monkeypatch):
     def forgets_the_seed(*args, **kwargs):
         *results, rng, unused, debug = stand_ins.flash(*args, **kwargs)
-        return *results, rng + 1, unused, debug
+        return *results, (rng.long() + 1).to(rng.dtype), unused, debug
 
     monkeypatch.setitem(stand_ins.OPERATORS, FLASH, forgets_the_seed)
     inputs, state = qkv(dtype=HALF), torch.get_rng_state()

@@ -248,7 +248,7 @@ def test_every_keyword_that_a_model_passes_is_known():
     """Fails when a release of transformers adds one, so that someone decides what it means here."""
     said_by_the_mask = {"sliding_window", "position_ids"}
     changes_nothing = {"deterministic", "max_length_q", "max_length_k", "output_attentions"}
-    known = {"indices", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k"}
+    known = {"is_causal", "indices", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k"}
     known |= {
         x for f in (_interface.read_call, _converted.converted_call) for x in inspect.signature(f).parameters
     }

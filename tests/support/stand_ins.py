@@ -113,12 +113,12 @@ def flash(q, k, v, cu_q, cu_k, max_q, max_k, p, causal, debug, *, scale, **windo
     q, k, v = _heads_first((q, k, v), packed)
     bias = _flash_bias(q, k, cu_q, cu_k, max_q, max_k, causal, window)
     output, lse = _forward(q, k, v, bias, scale, p, seed, INF)
-    rng = torch.stack([seed, seed])
+    rng = torch.stack([seed, seed]).to(torch.uint64)
     return (
         _tokens_first(output, packed),
         lse[0].clone() if packed else lse,
         rng,
-        torch.tensor(-1),
+        torch.tensor(7, dtype=torch.uint64),
         torch.empty(0),
     )
 
@@ -129,7 +129,7 @@ def flash_backward(
     _rows_are_aligned(q, k, v)
     packed = cu_q is not None
     grad, q, k, v, output = _heads_first((grad, q, k, v, output), packed)
-    assert lse.is_contiguous() and lse.shape == q.shape[packed:3] and rng.shape == (2,) and unused == -1
+    assert lse.is_contiguous() and lse.shape == q.shape[packed:3] and rng.shape == (2,) and unused == 7
     bias = _flash_bias(q, k, cu_q, cu_k, max_q, max_k, causal, window)
     grads = _backward(grad, q, k, v, bias, output, lse.view(q.shape[:3]), scale, p, rng[0])
     return tuple(_tokens_first(x, packed) for x in grads[:3])

@@ -1,4 +1,4 @@
-"""TorchScript's entry points. Torch 2.16 has none, so there a test is skipped from the point that needs one."""
+"""TorchScript's entry points. Torch 2.16 has none, so there a test stops as skipped when it needs one."""
 
 import pytest
 import torch

@@ -32,6 +32,7 @@ class Freshness:
     sample: list[float] | None = None  # Some of the first attention's weights, as they were last found right.
     baseline: tuple[Tensor, ...] = ()  # Some tokens, and their keys and values by the trusted weights.
     is_vouched: bool = False  # Training, an adapter or a load with keys has changed the weights since then.
+    had_adapter: bool = False  # An adapter's weights may change in any way, and may be merged.
     loaded: set[str] = field(default_factory=set)  # Since the last check, "weights" or "keys" or both.
 
 
@@ -70,6 +71,7 @@ def accepting_adapter(model: nn.Module) -> Iterator[None]:
 def notice_training(decoder: Any, hidden: Tensor) -> None:
     if hidden.requires_grad and (state := vars(decoder).get(STATE)) is not None:
         if not compat.tracing():
+            state.is_vouched |= decoder.training  # The loss may not depend on this output.
             hidden.register_hook(lambda grad: setattr(state, "is_vouched", True))
         elif not compat.exporting():
             state.is_vouched, state.sample = True, None
@@ -114,11 +116,13 @@ def check(decoder: Any) -> None:
         return
     if computed[1][0].any() and not _first_attention(decoder).sink_keys.value.any():
         _refuse("they were never filled")
-    if not state.baseline or (state.is_vouched and not _has_jumped(state.sample, sample)):
+    has_adapter = any("base_layer" in x._modules for x in decoder.modules())
+    is_explained = state.is_vouched and not _has_jumped(state.sample, sample)
+    if is_explained or has_adapter or state.had_adapter or not state.baseline:
         state.baseline = (ids, *computed)
     elif (change := max(map(_change_of_basis, state.baseline[1:], computed))) > _MOST_CHANGE:
         _refuse(f"the channels of its first layer's keys or values have changed by {change:.0%}")
-    state.sample, state.is_vouched = sample, False
+    state.sample, state.is_vouched, state.had_adapter = sample, False, has_adapter
 
 
 def _first_attention(decoder: Any) -> Any:
