@@ -28,6 +28,13 @@ def letter(padding):
     return "\n".join(line + FILLER * padding for line in lines)
 
 
+def first_4096_tokens():
+    tokenizer = T.AutoTokenizer.from_pretrained(SCRIPT["MODEL"])
+    ids = tokenizer(letter(3), return_tensors="pt").input_ids[:, :4096]
+    assert ids.shape[1] == 4096 and sum(name in tokenizer.decode(ids[0]) for name in NAMES) >= 50
+    return ids
+
+
 def test_labels_are_joined_into_spans():
     labels = ["O", "B-a", "I-a", "E-a", "S-a", "E-a", "B-a", "I-b", "O", "I-b"]
     found = SCRIPT["spans"](labels, [(i, i + 1) for i in range(10)])
@@ -55,25 +62,41 @@ def test_a_file_that_cannot_be_read_is_refused(content, message, tmp_path, monke
 @pytest.mark.manual
 @torch.no_grad()
 def test_the_real_model_finds_what_it_finds_on_eager():
-    """A router may pick another expert in bfloat16, so both are judged against the float32 model."""
-    tokenizer = T.AutoTokenizer.from_pretrained(SCRIPT["MODEL"])
-    ids = tokenizer(letter(3), return_tensors="pt").input_ids[:, :4096]
-    assert ids.shape[1] == 4096 and sum(name in tokenizer.decode(ids[0]) for name in NAMES) >= 50
-    results = {}
-    for dtype in (torch.float32, torch.bfloat16):
-        model = T.AutoModelForTokenClassification.from_pretrained(SCRIPT["MODEL"], dtype=dtype)
-        for name in ("eager", "fused_sinks"):
-            model.set_attn_implementation(name)
-            results[name, dtype] = model(ids).logits[0].float().softmax(-1)
-    exact = results["eager", torch.float32]
-    kinds = [model.config.id2label[x] for x in exact.argmax(-1).tolist()]
+    ids = first_4096_tokens()
+    model, results = T.AutoModelForTokenClassification.from_pretrained(SCRIPT["MODEL"], dtype="float32"), {}
+    for name in ("eager", "fused_sinks"):
+        model.set_attn_implementation(name)
+        results[name] = model(ids).logits[0].softmax(-1)
+    kinds = [model.config.id2label[x] for x in results["eager"].argmax(-1).tolist()]
     assert min(kinds.count(f"B-private_{x}") for x in ("person", "address")) >= 50
-    torch.testing.assert_close(results["fused_sinks", torch.float32], exact, rtol=0, atol=1e-3)
-    ours, eager = (
-        (results[x, torch.bfloat16] - exact).abs().sum(-1).mean() for x in ("fused_sinks", "eager")
-    )
-    print(f"bfloat16, mean L1 distance from float32: {ours:.2e} on fused_sinks, {eager:.2e} on eager")
-    assert ours <= eager
+    torch.testing.assert_close(results["fused_sinks"], results["eager"], rtol=0, atol=1e-3)
+
+
+@pytest.mark.manual
+@torch.no_grad()
+def test_the_real_models_attention_has_no_more_error_in_bfloat16_than_eager(monkeypatch):
+    """Each layer is judged on the same inputs, since the logits' error mixes in that of the routers."""
+    model = T.AutoModelForTokenClassification.from_pretrained(SCRIPT["MODEL"], dtype="bfloat16")
+    source, errors = sys.modules[type(model).__module__], []
+    eager = source.eager_attention_forward
+
+    def compared(module, query, key, value, mask, **options):
+        stock = eager(module, query, key, value, mask, **options)[0]
+        ours = T.AttentionInterface()["fused_sinks"](module, query, key, value, mask, **options)[0]
+        for head in range(0, query.shape[1], 3):
+            shared = head // (query.shape[1] // key.shape[1])
+            logits = query[0, head].double() @ key[0, shared].double().T * options["scaling"] + mask[0, 0]
+            sink = options["s_aux"][head].double().expand(len(logits), 1)
+            exact = torch.cat([logits, sink], 1).softmax(1)[:, :-1] @ value[0, shared].double()
+            errors.append([float((x[0, :, head] - exact).norm() / exact.norm()) for x in (ours, stock)])
+        return stock, None
+
+    monkeypatch.setattr(source, "eager_attention_forward", compared)
+    model.set_attn_implementation("eager")
+    model(first_4096_tokens())
+    ours, stock = torch.tensor(errors).mean(0)
+    print(f"mean relative error of a head: {ours:.2e} on fused_sinks, {stock:.2e} on eager")
+    assert ours <= stock
 
 
 @pytest.mark.manual
