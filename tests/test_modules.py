@@ -261,7 +261,10 @@ def test_opacus_is_told_the_order_that_works():
     # Opacus 1.6's own attention mixes up the heads and the tokens with batch_first=True.
     stock, x = randomised(nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)).float(), torch.randn(5, 3, 8)
     with pytest.raises(TypeError, match=r"ModuleValidator\.fix .* then quiet_attention\.convert"):
-        opacus.GradSampleModule(ModuleValidator.fix(convert(copy.deepcopy(stock))))(x)
+        opacus.GradSampleModule(ModuleValidator.fix(swapped(copy.deepcopy(stock), QuietAttention)))(x)
+    # A converted module has its state dict's entry in a buffer, which Opacus itself refuses.
+    with pytest.raises(NotImplementedError, match=r"buffers.*QuietAttention"):
+        opacus.GradSampleModule(ModuleValidator.fix(convert(copy.deepcopy(stock))))
 
     model = convert(ModuleValidator.fix(stock), example=(x,))
     output = opacus.GradSampleModule(model, batch_first=False, loss_reduction="sum")(x)
