@@ -228,6 +228,18 @@ def test_the_picture_shows_the_kernels_keys_beside_the_right_ones():
     ]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "mishandle", [lambda v: v.flip(-1), lambda v: v.roll(1, -1), lambda v: v.roll(2, -1)]
+)
+def test_a_kernel_that_moves_the_values_columns_is_not_said_to_drop_keys(mishandle, dtype):
+    def kernel(query, key, value, is_causal=False):
+        return wrong.right(query, key, mishandle(value), is_causal=is_causal)
+
+    error = diagnosis(check_attention, kernel, dtypes=[dtype], backward=False, skip=SLOWEST)
+    assert error.faults[0] == "wrong-output" and "its weights" not in str(error)
+
+
 @pytest.mark.parametrize(
     ("name", "applied"), [("sink-halved-and-moved", "a sink of 1.6"), ("dropped", "no sink")]
 )

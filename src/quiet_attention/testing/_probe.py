@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._arguments import Array
+from ._builders import rng_for
 from ._case import Case, oracle_of, roundoff
 from ._oracle import AttentionOracle
 
@@ -35,14 +36,19 @@ def read_weights(call: RunKernel, case: Case) -> Probe | None:
     keys, width = value.shape[2:]
     if not (0 < keys <= _MOST_CALLS * width and 0 < query[..., 0].size * keys <= _MOST_LOGITS):
         return None
-    parts: list[Any] = []
-    for first in range(0, keys, width):  # Each call reads as many keys as a value has columns.
-        one_hot = np.broadcast_to(np.eye(keys, width, -first), value.shape)
-        inputs = {**case.arguments, "query": query, "value": one_hot}, None
-        parts.append(call(replace(case, _make=lambda inputs=inputs: inputs)))  # type: ignore[misc]
-    if any(x is None or not np.isfinite(x).all() for x in parts):
+
+    def output_for(values: Array) -> Any:
+        inputs = {**case.arguments, "query": query, "value": np.broadcast_to(values, value.shape)}, None
+        return call(replace(case, _make=lambda: inputs))
+
+    # Each call reads as many keys as a value has columns.
+    parts = [output_for(np.eye(keys, width, -first)) for first in range(0, keys, width)]
+    mixed = output_for(others := rng_for("probe").uniform(-1, 1, (keys, width)))
+    if any(x is None or not np.isfinite(x).all() for x in (*parts, mixed)):
         return None
     actual, right = np.concatenate(parts, 3)[..., :keys], oracle_of(case, query=query)
+    if np.abs(actual @ others - mixed).max() > 0.05 * np.abs(mixed).max():
+        return None  # These are not its weights. The kernel mishandles values, as by swapping their columns.
     assert isinstance(right, AttentionOracle)
     dropped, seen = (actual == 0) & (right.weights > _NOTICEABLE), (actual != 0) & (right.logits == -np.inf)
     if not (actual.any() and (dropped | seen).any()):  # An output of zeros says nothing of keys.
