@@ -60,11 +60,6 @@ def _with_sink_keys(kernel: Kernel, call: Call, training: bool) -> Results:
     query, key, value = _sink_key_operands(call)
     lse, mask, sink = _true_lse(kernel, call, lse).unsqueeze(3), call.sink_keys.mask, call.sink
     no_sink, in_place = not isinstance(sink, Tensor) and sink == -math.inf, compat.may_overwrite()
-    has_one_extra_logit = no_sink and key.shape[2] == 1 and mask is None and call.dropout_p == 0.0
-    if has_one_extra_logit and value is not None and in_place and not training and output.dtype == lse.dtype:
-        # A softmax over two logits is a sigmoid. This saves operators in an absorbed model's decode step.
-        gate = torch.sub(lse, query @ key.mT, alpha=call.scale).sigmoid_()
-        return torch.lerp(value, output, gate, out=output), gate, None, state
 
     # `lse` stands for all the sequence's keys as one logit, beside those of the sink keys and the sink.
     logits = torch.cat([lse, _sink_key_logits(call, query, key)], 3)
