@@ -312,17 +312,18 @@ def cached(bench):
         new = key[:, :, -1:].clone(), value[:, :, -1:].clone()
         buffers = [F.pad(x, (0, 0, 0, 2047)) for x in (key, value)]
 
+        # A single step would time whether the other side has just pushed these keys out of the CPU's cache.
         def ours(query=query, attend=attend, cache=cache, new=new):
-            attend(query, *new, cache=cache)
-            cache.crop(4096)  # Every timed step is then the 4,097th.
+            for _ in range(16):
+                attend(query, *new, cache=cache)
+            cache.crop(4096)
 
         def by_hand(query=query, attend=attend, buffers=buffers, new=new):
-            buffers[0][:, :, 4096:4097], buffers[1][:, :, 4096:4097] = new
-            attend(query, *(x[:, :, :4097] for x in buffers), query_offset=4096)
+            for at in range(4096, 4096 + 16):
+                buffers[0][:, :, at : at + 1], buffers[1][:, :, at : at + 1] = new
+                attend(query, *(x[:, :, : at + 1] for x in buffers), query_offset=at)
 
-        # A single step would time whether the other side has just pushed these keys out of the CPU's cache.
-        sides = [lambda side=side: [side() for _ in range(16)] for side in (ours, by_hand)]
-        bench.compare(f"16 steps behind 4,096 keys, {heads} heads x {width} over {groups}", *sides)
+        bench.compare(f"16 steps behind 4,096 keys, {heads} heads x {width} over {groups}", ours, by_hand)
 
     stock = nn.Transformer(512, 8, batch_first=True, device=bench.device, dtype=bench.dtype).eval()
     model = qa.convert(copy.deepcopy(stock, {id(x): x for x in stock.parameters()}))

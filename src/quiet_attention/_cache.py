@@ -47,7 +47,7 @@ class Held(NamedTuple):
     padding: Tensor | None  # (N, stop - start), added to the logits
 
     def keys_and_values(self) -> list[Tensor]:
-        return [buffer[..., self.start : self.stop, :] for buffer in self.buffers]
+        return [buffer.narrow(-2, self.start, self.stop - self.start) for buffer in self.buffers]
 
     def narrowed(self, start: int, stop: int) -> "Held":
         padding = None if self.padding is None else self.padding[:, start - self.start : stop - self.start]
@@ -234,7 +234,8 @@ class KVCache:
         if is_fixed or stop + new > buffers[0].shape[-2]:
             pairs = zip(buffers, (key, value), strict=True)
             return Held(tuple(torch.cat([x[..., start:stop, :], y], -2) for x, y in pairs), 0, count, padding)
-        buffers[0][..., stop : stop + new, :], buffers[1][..., stop : stop + new, :] = key, value
+        buffers[0].narrow(-2, stop, new).copy_(key)
+        buffers[1].narrow(-2, stop, new).copy_(value)
         return Held(buffers, start, stop + new, padding)
 
 
