@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -27,6 +28,12 @@ def seeded():
 def card(request):
     with Card(request.param) as card:
         yield card
+
+
+def pytest_collection_finish():
+    """The imported libraries hold a great many objects, which the garbage collector need not visit again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
