@@ -167,6 +167,16 @@ def test_absorbed_models_and_their_state_dicts(name, prefix, window, folder):
         assert_near(pickled(torch.tensor([text[6:]]), cache=cache).logits[:, -1], expected)
 
 
+def test_an_absorbed_model_whose_parts_notice_a_load():
+    pytest.importorskip("transformers")
+    model, text = load("absorbed", PICKLES.with_name("pickles_v6")), torch.arange(10, 19)[None]
+    expected = stock_llama(model).double()(torch.cat([torch.tensor([[1]]), text], 1)).logits[:, 1:]
+    assert_near(model(text).logits, expected)
+    model.model.embed_tokens.load_state_dict({"weight": model.model.embed_tokens.weight + 0.01})
+    with pytest.raises(ValueError, match="without their sink_keys"):
+        model(text)
+
+
 @IN_0_3_AND_0_4
 def test_a_cache_with_a_window_and_padding(folder):
     attention, cache, x, padding = load("cache", folder).values()

@@ -76,6 +76,33 @@ def test_other_weights_raise_until_the_model_is_absorbed_again(shards):
     assert_near(hf.absorb(revert(model))(text()).logits, after(tuned.double(), [START], text()))
 
 
+@pytest.mark.parametrize("part", ["embed_tokens", "layers", "layers.0", "layers.0.mlp.up_proj"])
+@pytest.mark.parametrize("history", ["fresh", "copied", "loaded"])
+def test_other_weights_raise_when_they_are_loaded_into_one_part(part, history, tmp_path):
+    stock, model = pair("llama")
+    if history == "copied":
+        model = copy.deepcopy(model)
+    elif history == "loaded":
+        model.save_pretrained(tmp_path)
+        model = T.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model(text())
+    weights = nudged(stock).model.get_submodule(part).state_dict()
+    for each in (stock, model):
+        each.model.get_submodule(part).load_state_dict(weights, strict=False)
+    with pytest.raises(ValueError, match=STALE.format("without their sink_keys")):
+        model(text())
+    assert not any(x._load_state_dict_pre_hooks for x in revert(model).modules())
+    assert_near(hf.absorb(model)(text()).logits, after(stock, [START], text()))
+
+
+def test_parts_that_come_with_their_keys_load():
+    model, trained = pair("llama")[1], train(pair("llama")[1], lr=1e-3)
+    for part, source in zip(model.modules(), trained.modules(), strict=True):
+        if not list(part.children()):
+            part.load_state_dict(source.state_dict())
+    assert torch.equal(model(text()).logits, trained(text()).logits)
+
+
 @pytest.mark.parametrize("shards", [1, 3])
 def test_weights_that_come_with_their_keys_load(shards):
     (_, model), trained = pair("llama"), train(pair("llama")[1])

@@ -249,8 +249,10 @@ def by_name(names: Iterable[str], args: Iterable[Any]) -> dict[str, Any]:
 def remove_hooks(module: torch.nn.Module, *functions: Callable[..., Any]) -> None:
     """Remove hooks of any kind whose handles are gone, as they are from a copied or unpickled module."""
     for name in _HOOKS:
-        hooks = getattr(module, f"_{name}_hooks")  # A hook for loading is inside a wrapper.
-        for key in [key for key, x in hooks.items() if getattr(x, "hook", x) in functions]:
+        hooks = getattr(module, f"_{name}_hooks")
+        # A hook for loading is inside a wrapper, and may be a `partial`.
+        unwrapped = {key: getattr(x, "hook", x) for key, x in hooks.items()}
+        for key in [key for key, x in unwrapped.items() if getattr(x, "func", x) in functions]:
             del hooks[key]
             getattr(module, f"_{name}_hooks_with_kwargs", {}).pop(key, None)
 

@@ -10,6 +10,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,14 +42,17 @@ class FirstAttention(Exception):
 
 
 def watch(decoder: Any) -> None:
-    vars(decoder)[STATE] = Freshness()
+    state = vars(decoder)[STATE] = Freshness()
     decoder.register_load_state_dict_pre_hook(before_load)
     decoder.register_load_state_dict_post_hook(after_load)
+    for path, part in list(decoder.named_modules())[1:]:  # A load into one part never reaches the decoder.
+        part.register_load_state_dict_pre_hook(partial(note_load, state, path))
 
 
 def trust(decoder: Any) -> None:
     """Take the stored keys to belong to the weights as they are now."""
-    vars(decoder)[STATE] = Freshness(_sample(decoder), vars(decoder)[STATE].baseline, is_vouched=True)
+    state = vars(decoder)[STATE]
+    state.sample, state.is_vouched, state.had_adapter, state.loaded = _sample(decoder), True, False, set()
 
 
 def check_model(model: nn.Module) -> list[nn.Module]:
@@ -79,11 +83,16 @@ def notice_training(decoder: Any, hidden: Tensor) -> None:
 
 def before_load(decoder: Any, state_dict: dict[str, Any], prefix: str, *unused: Any) -> None:
     """A hook, which pickles name. A sharded checkpoint brings its keys and its weights in several loads."""
-    state, names = vars(decoder)[STATE], [name for name in state_dict if name.startswith(prefix)]
-    if len(names) >= len(list(decoder.parameters())):
-        state.loaded.clear()
+    if sum(name.startswith(prefix) for name in state_dict) >= len(list(decoder.parameters())):
+        vars(decoder)[STATE].loaded.clear()
+    note_load(vars(decoder)[STATE], "", decoder, state_dict, prefix)
+
+
+def note_load(state: Freshness, path: str, part: Any, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook, which pickles name, for the part of the decoder that is at `path`."""
+    names = [f"{path}.{name.removeprefix(prefix)}" for name in tensors if name.startswith(prefix)]
     state.loaded |= {"keys" for name in names if ".sink_keys." in name}
-    state.loaded |= {"weights" for name in names if "sink" not in name[len(prefix) :]}
+    state.loaded |= {"weights" for name in names if "sink" not in name}
 
 
 def after_load(decoder: Any, unused: Any) -> None:

@@ -63,7 +63,7 @@ def release(model: nn.Module) -> None:
     """Undo `attach`. The model is then converted, and computes its prefix again."""
     ours = behind_the_prefix, after_the_prefix, fill_idle_tokens, rotary.exact_angles
     for module in list(model.modules()):
-        compat.remove_hooks(module, *ours, freshness.before_load, freshness.after_load)
+        compat.remove_hooks(module, *ours, freshness.before_load, freshness.note_load, freshness.after_load)
         if module._modules.pop("sink_keys", None) is not None:
             update_entry(module)
         if isinstance(module.__dict__.get("absorbed"), Absorbed):
