@@ -3,7 +3,8 @@
 The third-party packages are not dependencies of this project. Put them in a folder of their own:
 
     pip install ".[test]"
-    pip install --no-deps --target peers softmax-one flash-attention-softmax-n einops gpt-oss==0.0.9 triton
+    PEERS="softmax-one flash-attention-softmax-n einops gpt-oss==0.0.9 triton"
+    pip install --no-deps --ignore-requires-python --target peers $PEERS
     PYTHONPATH=peers python benchmarks/check_implementations.py [--verbose] [--ggml LLAMA_CPP/lib]
 
 An implementation that cannot be imported is listed as such.
